@@ -1,0 +1,1 @@
+"""Export checkpoints to LMDB, RocksDB or Redis, and look their embeddings up."""

@@ -1,0 +1,35 @@
+"""Element types by the names that manifests and replies use."""
+
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+KeyType = Literal["int64", "uint64", "string"]
+
+STRING = np.dtype(object)  # The elements are `bytes`.
+
+
+def dtype_named(name: str) -> DType:
+    return STRING if name == "string" else np.dtype(getattr(ml_dtypes, name, name))
+
+
+def name_of(dtype: DType) -> str:
+    return "string" if dtype.kind in "OSUT" else dtype.name
+
+
+def is_float(dtype: DType) -> bool:
+    """True for bfloat16 and float8 too, which NumPy does not count as floating."""
+    return dtype.name.startswith(("float", "bfloat"))
+
+
+def raw_bytes(array: Array) -> NDArray[np.uint8]:
+    """The array's bytes in row-major order, flat; a view where it is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def key_type_of(dtype: DType) -> KeyType:
+    return "string" if dtype.kind in "OSUT" else "uint64" if dtype.name == "uint64" else "int64"

@@ -1,0 +1,34 @@
+"""What can go wrong.
+
+CheckpointError (ValueError)   the source, or what was handed to a DBWriter
+NotFoundError (LookupError)    a model, version, table, tensor or key
+StoreError                     the backend
+  ConflictError                the model changed under a writer
+"""
+
+from typing import Literal
+
+from kvexport.backends.errors import StoreError
+
+__all__ = ["CheckpointError", "ConflictError", "NotFoundError", "StoreError"]
+
+Missing = Literal["model", "version", "table", "tensor", "key"]
+
+
+class CheckpointError(ValueError):
+    """The source cannot be exported as it is. The message names the file, the cause and the fix."""
+
+
+class NotFoundError(LookupError):
+    """Something that was asked for by name does not exist; `kind` says what it was."""
+
+    def __init__(self, message: str, kind: Missing) -> None:
+        super().__init__(message, kind)
+        self.kind = kind
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class ConflictError(StoreError):
+    """Another process changed the model in a way that makes this write unsafe. Nothing was published."""

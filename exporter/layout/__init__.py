@@ -1,0 +1,1 @@
+"""The stored format: record keys, row encodings, manifests and catalogs."""

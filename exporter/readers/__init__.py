@@ -1,0 +1,1 @@
+"""Checkpoint formats. `registry.open_checkpoint` is the way in."""

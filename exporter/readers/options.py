@@ -1,0 +1,35 @@
+"""What users can tell the readers. Each field is a keyword of `export` and a flag of the command line."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvexport.rules import RuleSpec
+
+
+def option(help: str, metavar: str, parse: type = str, *, repeat: bool = False) -> Any:
+    return field(default=None, metadata={"help": help, "metavar": metavar, "type": parse, "multiple": repeat})
+
+
+def per_table(help: str, value: str) -> Any:
+    return option(help, f"[GLOB=]{value}", repeat=True)
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    format: str | None = option("The format, when the content does not tell.", "NAME")
+    partition_strategy: RuleSpec = per_table("How TF1 spread ids over a table's partitions.", "div|mod")
+    empty_key: RuleSpec = per_table("A DenseHashTable's empty key.", "KEY")
+    deleted_key: RuleSpec = per_table("A DenseHashTable's deleted key.", "KEY")
+    min_freq: int | None = option("DeepRec: drop rows seen fewer times than this.", "N", int)
+    steps_to_live: int | None = option("DeepRec: drop rows not updated for more than N steps.", "N", int)
+    l2_threshold: float | None = option(
+        "DeepRec: drop rows whose half sum of squares is below X.", "X", float
+    )
+    ssd_layout: str | None = option("DeepRec: the record layout of SSD side files.", "LAYOUT")
+    key_dtype: RuleSpec = per_table("The type of the keys, where the files do not record it.", "TYPE")
+    value_dtype: RuleSpec = per_table("The type of the values, where the files do not record it.", "TYPE")
+    dim: RuleSpec = per_table("The width of the rows, where the files do not record it.", "N")
+    key_column: str | None = option("Parquet and CSV: the column of keys.", "NAME")
+    vector_column: RuleSpec = option(
+        "Parquet and CSV: the column or columns of vectors.", "GLOB", repeat=True
+    )
