@@ -14,9 +14,7 @@ class Box(NamedTuple):
         return math.prod(self.shape)
 
     def __str__(self) -> str:
-        return (
-            "[" + ", ".join(f"{low}:{low + n}" for low, n in zip(self.start, self.shape, strict=True)) + "]"
-        )
+        return "[" + ", ".join(f"{low}:{low + n}" for low, n in zip(self.start, self.shape, strict=True)) + "]"
 
     def overlap(self, other: "Box") -> "Box | None":
         start = tuple(map(max, self.start, other.start))

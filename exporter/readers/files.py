@@ -38,9 +38,7 @@ class Location:
         """A path below this directory. The name may come from a checkpoint, so it must stay inside."""
         path = PurePosixPath(relative)
         if path.is_absolute() or ".." in path.parts or "\0" in relative:
-            raise CheckpointError(
-                f"{self}: the checkpoint names {relative!r}, which is outside its directory"
-            )
+            raise CheckpointError(f"{self}: the checkpoint names {relative!r}, which is outside its directory")
         return Location(str(self.path / path))
 
     def is_file(self) -> bool:

@@ -22,14 +22,10 @@ class ReadOptions:
     deleted_key: RuleSpec = per_table("A DenseHashTable's deleted key.", "KEY")
     min_freq: int | None = option("DeepRec: drop rows seen fewer times than this.", "N", int)
     steps_to_live: int | None = option("DeepRec: drop rows not updated for more than N steps.", "N", int)
-    l2_threshold: float | None = option(
-        "DeepRec: drop rows whose half sum of squares is below X.", "X", float
-    )
+    l2_threshold: float | None = option("DeepRec: drop rows whose half sum of squares is below X.", "X", float)
     ssd_layout: str | None = option("DeepRec: the record layout of SSD side files.", "LAYOUT")
     key_dtype: RuleSpec = per_table("The type of the keys, where the files do not record it.", "TYPE")
     value_dtype: RuleSpec = per_table("The type of the values, where the files do not record it.", "TYPE")
     dim: RuleSpec = per_table("The width of the rows, where the files do not record it.", "N")
     key_column: str | None = option("Parquet and CSV: the column of keys.", "NAME")
-    vector_column: RuleSpec = option(
-        "Parquet and CSV: the column or columns of vectors.", "GLOB", repeat=True
-    )
+    vector_column: RuleSpec = option("Parquet and CSV: the column or columns of vectors.", "GLOB", repeat=True)
