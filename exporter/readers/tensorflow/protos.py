@@ -1,0 +1,82 @@
+"""The fields that we read of TensorFlow's messages.
+
+They live in a pool of their own, because generated code would clash with the user's TensorFlow.
+"""
+
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+from kvexport.errors import CheckpointError
+
+# For each field, its number and type; `*` marks a repeated one.
+SCHEMA = {
+    "Header": {"num_shards": (1, "int32"), "big_endian": (2, "bool"), "version": (3, "Version")},
+    "Version": {"min_consumer": (2, "int32")},
+    "Entry": {
+        "dtype": (1, "int32"),
+        "shape": (2, "Shape"),
+        "shard": (3, "int32"),
+        "offset": (4, "int64"),
+        "size": (5, "int64"),
+        "crc": (6, "fixed32"),
+        "slices": (7, "*Slice"),
+        "is_hash_table": (100, "bool"),  # DeepRec's addition.
+    },
+    "Shape": {"dims": (2, "*Dim")},
+    "Dim": {"size": (1, "int64")},
+    "Slice": {"extents": (1, "*Extent")},
+    "Extent": {"start": (1, "int64"), "length": (2, "int64")},
+    "State": {"model_checkpoint_path": (1, "bytes")},
+    "ObjectGraph": {"objects": (1, "*Object")},
+    "Object": {"values": (2, "*Value")},
+    "Value": {"full_name": (2, "bytes"), "checkpoint_key": (3, "bytes")},
+    "SavedModel": {"meta_graphs": (2, "*MetaGraph")},
+    "MetaGraph": {"graph": (2, "Graph")},
+    "Graph": {"nodes": (1, "*Node")},
+    "Node": {"name": (1, "bytes"), "op": (2, "bytes"), "attributes": (5, "*Attribute")},
+    "Attribute": {"name": (1, "bytes"), "value": (2, "AttributeValue")},
+    "AttributeValue": {"dtype": (6, "int32"), "shape": (7, "Shape")},
+}
+
+
+def _build_pool() -> descriptor_pool.DescriptorPool:
+    file = descriptor_pb2.FileDescriptorProto(name="checkpoint.proto")
+    for name, fields in SCHEMA.items():
+        message = file.message_type.add(name=name)
+        for field_name, (number, declared) in fields.items():
+            kind = declared.removeprefix("*")
+            field = message.field.add(name=field_name, number=number)
+            field.label = field.LABEL_OPTIONAL if kind == declared else field.LABEL_REPEATED
+            if kind in SCHEMA:
+                field.type, field.type_name = field.TYPE_MESSAGE, f".{kind}"
+            else:
+                field.type = getattr(field, f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.AddSerializedFile(file.SerializeToString())
+    return pool
+
+
+_POOL = _build_pool()
+
+
+def new(kind: str) -> Any:
+    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(kind))()
+
+
+def parse(kind: str, data: bytes, where: str) -> Any:
+    message = new(kind)
+    try:
+        message.ParseFromString(data)
+    except DecodeError as error:
+        raise CheckpointError(f"{where} cannot be parsed. The file is damaged; copy or save it again") from error
+    return message
+
+
+def shape_of(message: Any) -> tuple[int, ...]:
+    return tuple(dim.size for dim in message.shape.dims)
+
+
+def text(name: bytes) -> str:
+    return name.decode(errors="backslashreplace")
