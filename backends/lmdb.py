@@ -1,0 +1,91 @@
+"""LMDB as the engine of a segment."""
+
+from __future__ import annotations
+
+import errno
+import mmap
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import lmdb
+
+from kvexport.backends.contract import Load
+from kvexport.backends.segments import BUCKET_BYTES, Engine
+
+_PAGE_HEADER_BYTES = 16
+_NODE_BYTES = 10  # A record's header, and the pointer to it in its page.
+_FIRST_MAP_BYTES = 1 << 30
+
+# From 3.0 the driver bundles two engines with different file formats, and an environment variable can pick either.
+_FILE_FORMAT: dict[str, Any] = {"lib_version": 0} if int(lmdb.__version__.partition(".")[0]) >= 3 else {}
+
+
+class _Loader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._environment = lmdb.open(
+            str(path), map_size=_FIRST_MAP_BYTES, mode=0o666, lock=False, sync=False, create=False, **_FILE_FORMAT
+        )
+        self._file = (path / "data.mdb").open("rb", buffering=0)
+
+    def append(self, keys: Sequence[bytes], values: Sequence[bytes]) -> None:
+        try:
+            with self._environment.begin(write=True) as transaction:
+                _, added = transaction.cursor().putmulti(zip(keys, values, strict=True), append=True)
+        except lmdb.MapFullError:
+            self._environment.set_mapsize(2 * self._environment.info()["map_size"])
+            self.append(keys, values)
+            return
+        except lmdb.Error as error:
+            if shutil.disk_usage(self._path).free < 1 << 20:  # LMDB reports a short write as an I/O error.
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+            raise
+        if added != len(keys):
+            raise ValueError(f"{len(keys) - added} of {len(keys)} records were repeated or out of order")
+        self._start_write_back()
+
+    def finish(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._environment.close()
+        self._file.close()
+
+    def _start_write_back(self) -> None:
+        """Linux answers this advice by starting to write the dirty pages, which leaves little for the final sync."""
+        if hasattr(os, "posix_fadvise"):
+            start = self._file.tell()
+            end = self._file.seek(0, os.SEEK_END)
+            os.posix_fadvise(self._file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self._environment = lmdb.open(str(path), readonly=True, lock=False, create=False, **_FILE_FORMAT)
+
+    def get(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        with self._environment.begin() as transaction:
+            return list(map(transaction.get, keys))
+
+    def items(self, start: bytes) -> Iterator[tuple[bytes, bytes]]:
+        cursor = self._environment.begin().cursor()
+        return cursor.iternext() if cursor.set_range(start) else iter(())
+
+    def count(self) -> int:
+        return self._environment.stat()["entries"]
+
+
+def _disk_bytes(load: Load) -> int:
+    room = mmap.PAGESIZE - _PAGE_HEADER_BYTES
+    node = _NODE_BYTES + BUCKET_BYTES + load.key_bytes
+    if node + load.value_bytes <= room // 2:
+        pages = 1 / (room // (node + load.value_bytes))
+    else:  # The value moves to pages of its own, and an 8-byte page number takes its place.
+        pages = (node + 8) / room + -(-(_PAGE_HEADER_BYTES + load.value_bytes) // mmap.PAGESIZE)
+    return int(load.records * pages * mmap.PAGESIZE)
+
+
+LMDB = Engine("lmdb", _Loader, _Reader, _disk_bytes)

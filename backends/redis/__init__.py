@@ -1,0 +1,1 @@
+"""Redis and Valkey: one node, a cluster, or a primary behind Sentinel."""

@@ -1,0 +1,95 @@
+"""How many buckets records need, how much memory they will take, and whether Redis has it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kvexport.backends.contract import MAX_BUCKETS, Load
+from kvexport.backends.redis.client import Client
+from kvexport.backends.redis.keys import SLOTS
+from kvexport.backends.redis.node import Node, describe
+
+_BUCKET_BYTES = 32 << 20  # A bucket is sorted in memory when it is scanned, and migrates in one piece.
+_BUCKET_RECORDS = 1 << 18
+_BUCKETS_PER_PRIMARY = 16
+_TOO_FEW_TO_SPREAD = 256
+_HASH_BYTES = 250  # A key's name, its entry in the keyspace and its hash's header.
+_DEFAULTS = {"hash-max-listpack-entries": "128", "hash-max-listpack-value": "64"}
+
+
+def bucket_count(load: Load, primaries: int) -> int:
+    """As few as will do, since a lookup costs a command for each bucket that it touches."""
+    size = load.records * (load.key_bytes + load.value_bytes)
+    wanted = max(-(-size // _BUCKET_BYTES), -(-load.records // _BUCKET_RECORDS))
+    if primaries > 1 and (load.records > _TOO_FEW_TO_SPREAD or size > 1 << 20):
+        wanted = max(wanted, _BUCKETS_PER_PRIMARY * primaries)
+    return min(_power_of_two(wanted), MAX_BUCKETS)
+
+
+def check_room(client: Client, loads: Sequence[Load]) -> tuple[int, list[str]]:
+    primaries = client.primaries()
+    total, warnings = 0, []
+    for node, slots in primaries.items():
+        name = f"Redis at {describe(node.address)}"
+        facts = _facts(client, node)
+        needed = sum(_memory(load, bucket_count(load, len(primaries)), facts) for load in loads) * slots // SLOTS
+        total += needed
+        if "maxmemory" not in facts:
+            warnings.append(f"{name} answers neither INFO nor CONFIG, so its memory and eviction policy went unchecked")
+        elif limit := int(facts["maxmemory"]):
+            free = max(0, limit - int(facts.get("used_memory", 0)) + int(facts.get("mem_not_counted_for_evict", 0)))
+            if needed > free:
+                raise client.target.error(
+                    f"not enough memory: the export needs about {needed / 1e6:,.1f} MB on {describe(node.address)}, "
+                    f"which has {free / 1e6:,.1f} MB free under its maxmemory of {limit / 1e6:,.1f} MB. "
+                    "Raise maxmemory, free some with `kvexport prune`, or store smaller rows with --dtype"
+                )
+        # The volatile policies spare our keys, none of which expires.
+        if (policy := facts.get("maxmemory_policy", "")).startswith("allkeys"):
+            warnings.append(f"{name} may evict rows, since its maxmemory-policy is {policy}. Set it to noeviction")
+        if client.ask(node, "ROLE") is None:
+            warnings.append(f"{name} does not answer ROLE, so its replicas, if it has any, will not be waited for")
+    return total, warnings
+
+
+def _facts(client: Client, node: Node) -> dict[str, str]:
+    """What CONFIG and INFO say, under INFO's spelling. Hosted services often disable one of them."""
+    facts = dict(_DEFAULTS)
+    for pattern in ("maxmemory*", "hash-max-listpack-*"):
+        words = [word.decode() for word in client.ask(node, "CONFIG", "GET", pattern) or ()]
+        facts.update(zip(words[::2], words[1::2], strict=True))
+    for line in (client.ask(node, "INFO") or b"").decode(errors="replace").splitlines():
+        name, _, value = line.partition(":")
+        facts[name] = value
+    return {name.replace("-", "_"): value for name, value in facts.items()}
+
+
+def _memory(load: Load, buckets: int, facts: dict[str, str]) -> int:
+    records = -(-load.records // buckets)
+    if records < int(facts["hash_max_listpack_entries"]) and load.value_bytes <= int(facts["hash_max_listpack_value"]):
+        content = _allocation(records * (load.key_bytes + load.value_bytes + 4) + 16)
+    else:
+        entry = 32 + _string(load.key_bytes) + _string(load.value_bytes)
+        content = records * entry + _table(records)
+    return buckets * (_HASH_BYTES + content)
+
+
+def _table(records: int) -> int:
+    """A table doubles when it is full, and the old one stays until later commands have moved its entries."""
+    size = _power_of_two(records)
+    return 8 * size + (4 * size if records < 0.8 * size else 0)
+
+
+def _string(length: int) -> int:
+    header = 1 if length < 32 else 3 if length < 256 else 5 if length < 65536 else 9
+    return _allocation(header + length + 1)
+
+
+def _allocation(size: int) -> int:
+    """jemalloc has four size classes for each doubling, at least 16 bytes apart."""
+    step = max(16, _power_of_two(size) // 8)
+    return -(-size // step) * step
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(0, at_least - 1).bit_length()

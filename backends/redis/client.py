@@ -1,0 +1,177 @@
+"""Run batches of commands: one round trip to each node, repeated where a node is away or a slot has moved.
+
+Any command may be run twice, and those of one batch in any order.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import Any, TypeVar
+
+import hiredis
+
+from kvexport.backends.redis.node import Link, Node, Refused, Unavailable, describe, is_transient
+from kvexport.backends.redis.resp import Command, pack
+from kvexport.backends.redis.topology import Topology
+from kvexport.backends.redis.url import Target
+
+T = TypeVar("T")
+
+_PATIENCE = 10  # Times the timeout: long enough for a failover.
+_ASKING = pack("ASKING")
+_ADVICE = {
+    "OOM": "Redis is out of memory. Raise maxmemory, or free some with `kvexport prune`",
+    "NOAUTH": "authentication is required. Put the password in the URL",
+    "NOPERM": "the Redis user lacks a permission that kvexport needs",
+    "MOVED": "the cluster's slots could not be followed. Check that the user may run CLUSTER SLOTS",
+}
+
+
+class Replicas(Enum):
+    IGNORE = auto()
+    AWAIT = auto()  # For half the timeout at most: the write has happened either way.
+    REQUIRE = auto()
+
+
+class Client:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._topology = Topology(target)
+
+    def read(self, commands: Sequence[Command]) -> list[Any]:
+        """Fails within the timeout."""
+        return self._persist(_Batch(self._topology, commands).attempt, self.target.timeout)
+
+    def run(self, commands: Sequence[Command], replicas: Replicas = Replicas.IGNORE) -> list[Any]:
+        """Waits out a stall or a failover."""
+        if replicas is not Replicas.IGNORE:
+            self._topology.doubt()  # A primary that Sentinel has just replaced still accepts writes, and loses them.
+        return self._persist(_Batch(self._topology, commands, replicas).attempt, _PATIENCE * self.target.timeout)
+
+    def primaries(self) -> dict[Node, int]:
+        """Each with the number of its slots."""
+        owners = self._persist(self._topology.routes, self.target.timeout).owners
+        return Counter(filter(None, owners))
+
+    def ask(self, node: Node, *words: str) -> Any:
+        """None if the command is disabled or forbidden."""
+        reply = self._persist(lambda deadline: node.ask(pack(*words), deadline), self.target.timeout)
+        return None if isinstance(reply, hiredis.ReplyError) else reply
+
+    def close(self) -> None:
+        self._topology.close()
+
+    def _persist(self, attempt: Callable[[float], T], seconds: float) -> T:
+        started = time.monotonic()
+        deadline, pause, failures = started + seconds, 0.0, 0
+        while True:
+            try:
+                return attempt(deadline)
+            except Refused as error:
+                problem = str(error)
+                break
+            except Unavailable as error:
+                problem = str(error)
+                self._topology.doubt(ask_last=error.address)
+                # Where no other node can take over, a server that is plainly down is not waited for as long.
+                hopeless = error.down and not self._topology.can_fail_over
+            failures += 1
+            limit = started + seconds / _PATIENCE if hopeless and failures > 1 else deadline
+            if time.monotonic() + pause >= limit:
+                break
+            time.sleep(pause)
+            pause = min(2 * pause + 0.005, 0.25)
+        raise self.target.error(problem)  # Outside the handlers, so that no driver's error is chained to it.
+
+
+class _Batch:
+    """Commands on their way. Each attempt sends those that have no answer yet."""
+
+    def __init__(self, topology: Topology, commands: Sequence[Command], replicas: Replicas = Replicas.IGNORE) -> None:
+        self._topology = topology
+        self._commands = commands
+        self._replicas = replicas
+        self._replies: list[Any] = [None] * len(commands)
+        self._pending: Sequence[int] = range(len(commands))
+        self._detours: dict[int, Node] = {}  # Commands whose key has gone ahead of its slot to another node.
+
+    def attempt(self, deadline: float) -> list[Any]:
+        if not self._pending:
+            return self._replies
+        shares = self._share_out(deadline)
+        detours, self._detours = self._detours, {}
+        links: list[Link] = []
+        try:
+            for node, positions in shares:
+                links.append(link := node.acquire(deadline))
+                link.send(self._wire(positions, detours), deadline)
+            errors: list[tuple[int, Node]] = []
+            for link, (node, positions) in zip(links, shares, strict=True):
+                replies = link.receive(deadline)
+                for position, reply in zip(positions, replies[1::2] if detours else replies, strict=True):
+                    self._replies[position] = reply
+                    if type(reply) is hiredis.ReplyError:
+                        errors.append((position, node))
+            if self._replicas is not Replicas.IGNORE:
+                for link in links:
+                    self._wait_for_replicas(link, deadline)
+        finally:
+            for link in links:
+                link.node.release(link)
+        if errors:
+            raise self._plan_retry(errors)
+        return self._replies
+
+    def _share_out(self, deadline: float) -> list[tuple[Node, Sequence[int]]]:
+        owners, sole_owner = self._topology.routes(deadline)
+        if sole_owner:
+            return [(sole_owner, self._pending)]
+        shares: dict[Node, list[int]] = defaultdict(list)
+        for position in self._pending:
+            slot = self._commands[position][0]
+            node = self._detours.get(position) or owners[slot]
+            if node is None:
+                raise Unavailable(f"no node of the cluster serves slot {slot}")
+            shares[node].append(position)
+        # Everyone takes connections in the same order, so full pools cannot deadlock.
+        return sorted(shares.items(), key=lambda share: share[0].address)
+
+    def _wire(self, positions: Sequence[int], detours: dict[int, Node]) -> list[bytes]:
+        if not detours:
+            return [self._commands[position][1] for position in positions]
+        # Every command gets a word before it, so that every second reply is a real one.
+        preface = {True: _ASKING, False: pack("PING")}
+        return [part for position in positions for part in (preface[position in detours], self._commands[position][1])]
+
+    def _plan_retry(self, errors: list[tuple[int, Node]]) -> Exception:
+        self._pending = [position for position, _ in errors]
+        for position, node in errors:
+            reply = self._replies[position]
+            code, _, details = str(reply).partition(" ")
+            problem = f"{_ADVICE[code]} ({reply})" if code in _ADVICE else f"{describe(node.address)} replied: {reply}"
+            if code == "ASK":
+                host, _, port = details.partition(" ")[2].rpartition(":")
+                self._detours[position] = self._topology.node((host or node.address[0], int(port)))
+            elif code == "MOVED":
+                self._topology.doubt(ask_first=node.address)
+            elif not is_transient(reply):
+                return Refused(problem)
+        return Unavailable(problem, down=code in ("MOVED", "READONLY"))
+
+    def _wait_for_replicas(self, link: Link, deadline: float) -> None:
+        """WAIT covers this connection's last write, and with it all that the node took before."""
+        link.send([pack("ROLE")], deadline)
+        (role,) = link.receive(deadline)
+        wanted = len(role[2]) if isinstance(role, list) and role[0] == b"master" else 0
+        if not wanted:
+            return
+        link.send([pack("WAIT", wanted, max(1, int(500 * link.node.time_left(deadline))))], deadline)
+        (confirmed,) = link.receive(deadline)
+        if isinstance(confirmed, hiredis.ReplyError):
+            if is_transient(confirmed):
+                raise Unavailable(str(confirmed), link.node.address)
+        elif confirmed < wanted and self._replicas is Replicas.REQUIRE:
+            raise Unavailable(f"only {confirmed} of its {wanted} replicas confirmed the write", link.node.address)

@@ -1,0 +1,58 @@
+"""The names of our Redis keys, and the cluster slots that they fall in."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from redis.crc import key_slot
+
+SLOTS = 16384
+SEAL_FIELD = b"#"  # Record keys have 8 or 16 bytes, so none equals it.
+
+# Near SLOTS over the golden ratio: any run of consecutive buckets spreads evenly over any range of slots.
+_BUCKET_STRIDE = 10125
+_TAG_LETTERS = b"abcdefghijklmnopqrst"  # Enough of the alphabet to reach every slot.
+_TAG_LENGTH = 4
+
+
+class Key(NamedTuple):
+    name: bytes
+    slot: int
+
+
+class Keys:
+    def __init__(self, prefix: str) -> None:
+        # Redis places a key by its first {...}, which has to be ours.
+        self._prefix = prefix.replace("{", "%7B").replace("}", "%7D")
+        self.catalogs = self._key("catalogs")
+
+    def objects(self, model: str) -> Key:
+        return self._key(model, "objects")
+
+    def blob(self, model: str, name: str) -> Key:
+        return self._key(name, model, "blob")
+
+    def bucket(self, model: str, segment: str, bucket: int) -> Key:
+        return self._key(_tag(bucket * _BUCKET_STRIDE % SLOTS), model, segment, str(bucket))
+
+    def _key(self, tag: str, *parts: str) -> Key:
+        name = ":".join((self._prefix, f"{{{tag}}}", *parts)).encode()
+        return Key(name, key_slot(name))
+
+
+def _tag(slot: int) -> str:
+    """The alphabetically first tag that falls in this slot."""
+    letters = np.unravel_index(_first_tags()[slot], (len(_TAG_LETTERS),) * _TAG_LENGTH)
+    return bytes(_TAG_LETTERS[letter] for letter in letters).decode()
+
+
+@functools.cache
+def _first_tags() -> np.typing.NDArray[np.intp]:
+    """A CRC is linear, so a tag's slot is the XOR of what each of its letters contributes."""
+    slots = np.zeros(1, np.uint16)
+    for following in reversed(range(_TAG_LENGTH)):
+        contributions = np.array([key_slot(bytes([letter]) + bytes(following)) for letter in _TAG_LETTERS], np.uint16)
+        slots = np.bitwise_xor.outer(slots, contributions).ravel()
+    return np.unique(slots, return_index=True)[1]

@@ -1,0 +1,176 @@
+"""Pooled connections to one server. redis-py connects and logs in; then we use the socket, under our own deadlines."""
+
+from __future__ import annotations
+
+import os
+import queue
+import socket
+import ssl
+import time
+from typing import Any
+
+import hiredis
+import redis
+
+from kvexport.backends.redis.url import Address
+
+_TRANSIENT_REPLIES = ("LOADING", "TRYAGAIN", "CLUSTERDOWN", "MASTERDOWN", "READONLY", "BUSY", "UNBLOCKED", "MOVED")
+
+
+class Refused(Exception):
+    """The server said no, and would say so again."""
+
+
+class Unavailable(Exception):
+    """No answer now; there may be one later, or from another node."""
+
+    def __init__(self, problem: str, address: Address | None = None, *, down: bool = False) -> None:
+        super().__init__(problem if address is None else f"{describe(address)} is unavailable: {problem}")
+        self.address = address
+        self.down = down  # Rather than slow or busy.
+
+
+def describe(address: Address) -> str:
+    host, port = address
+    return f"{host}:{port}" if port else host
+
+
+def is_transient(reply: hiredis.ReplyError) -> bool:
+    return str(reply).partition(" ")[0] in _TRANSIENT_REPLIES
+
+
+class Link:
+    """One connection, held by one thread at a time."""
+
+    def __init__(self, node: Node, connection: redis.connection.AbstractConnection) -> None:
+        self.node = node
+        self.unread = 0
+        self._connection = connection
+        self._socket: socket.socket = connection._sock  # type: ignore[assignment]
+        self._parser = hiredis.Reader()
+        self._buffer = bytearray(128 << 10)
+
+    def send(self, commands: list[bytes], deadline: float) -> None:
+        self.unread += len(commands)
+        try:
+            self._socket.settimeout(self.node.time_left(deadline))
+            self._socket.sendall(b"".join(commands))
+        except OSError as error:
+            raise self.node.failed(error) from None
+
+    def receive(self, deadline: float) -> list[Any]:
+        """Every reply that is due, errors included. A long one may pass the deadline as long as it keeps arriving."""
+        replies = []
+        try:
+            self._socket.settimeout(self.node.time_left(deadline))
+            for _ in range(self.unread):
+                while (reply := self._parser.gets()) is False:
+                    size = self._socket.recv_into(self._buffer)
+                    if not size:
+                        raise ConnectionResetError("it closed the connection")
+                    self._parser.feed(self._buffer, 0, size)
+                replies.append(reply)
+        except OSError as error:
+            raise self.node.failed(error) from None
+        except hiredis.ProtocolError:
+            raise Refused(f"{describe(self.node.address)} does not speak the Redis protocol") from None
+        self.unread = 0
+        return replies
+
+    def close(self) -> None:
+        self._connection.disconnect()  # type: ignore[no-untyped-call]
+
+
+class Node:
+    def __init__(self, address: Address, options: dict[str, Any], timeout: float, max_connections: int) -> None:
+        self.address = address
+        self._options = options
+        self._timeout = timeout
+        self._max_connections = max_connections
+        self._start_pool()
+
+    def acquire(self, deadline: float) -> Link:
+        if self._process != os.getpid():
+            self._start_pool()  # Sharing the parent's sockets would hand one process the other's rows.
+        try:
+            self._permits.get(timeout=self.time_left(deadline))
+        except queue.Empty:
+            raise Unavailable(f"all {self._max_connections} connections to it are waiting", self.address) from None
+        try:
+            return self._idle.pop()
+        except IndexError:
+            pass
+        try:
+            if time.monotonic() > deadline:
+                raise self.failed(TimeoutError())
+            return Link(self, self._connect(self.time_left(deadline)))
+        except BaseException:
+            self._permits.put(None)
+            raise
+
+    def release(self, link: Link) -> None:
+        if link.unread:
+            link.close()  # Its next user would take these replies for their own.
+        else:
+            self._idle.append(link)
+        self._permits.put(None)
+
+    def ask(self, command: bytes, deadline: float) -> Any:
+        """The reply to one command. An error that will not pass is returned, not raised."""
+        link = self.acquire(deadline)
+        try:
+            link.send([command], deadline)
+            (reply,) = link.receive(deadline)
+        finally:
+            self.release(link)
+        if isinstance(reply, hiredis.ReplyError) and is_transient(reply):
+            raise Unavailable(str(reply), self.address)
+        return reply
+
+    def time_left(self, deadline: float) -> float:
+        """No wait exceeds the timeout, so a patient caller notices a frozen node and looks for its successor."""
+        return min(max(deadline - time.monotonic(), 0.05), self._timeout)
+
+    def failed(self, error: Exception) -> Unavailable:
+        self.close()  # After a restart, the idle connections are dead too.
+        if isinstance(error, TimeoutError | redis.TimeoutError):
+            return Unavailable(f"timed out (the timeout is {self._timeout:g} s)", self.address)
+        return Unavailable(str(error), self.address, down=True)
+
+    def close(self) -> None:
+        while True:
+            try:
+                self._idle.pop().close()
+            except IndexError:
+                return
+
+    def _start_pool(self) -> None:
+        self._idle: list[Link] = []
+        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()  # A semaphore, at a tenth of threading's cost.
+        for _ in range(self._max_connections):
+            self._permits.put(None)
+        self._process = os.getpid()
+
+    def _connect(self, seconds: float) -> redis.connection.AbstractConnection:
+        host, port = self.address
+        options = self._options | {"protocol": 2, "socket_timeout": seconds}
+        options["socket_connect_timeout"] = min(seconds, options.get("socket_connect_timeout", seconds))
+        if port:
+            options |= {"host": host, "port": port}
+        else:
+            options |= {"connection_class": redis.UnixDomainSocketConnection, "path": host}
+            options.pop("socket_keepalive", None)
+        try:
+            connection: redis.connection.AbstractConnection = options.pop("connection_class", redis.Connection)(
+                **options
+            )
+            connection.connect()  # type: ignore[no-untyped-call]
+        except redis.AuthenticationError as error:
+            raise Refused(f"authentication failed; check the user and password in the URL ({error})") from None
+        except (redis.ConnectionError, redis.TimeoutError) as error:
+            if isinstance(error.__context__, ssl.SSLCertVerificationError):
+                raise Refused(f"{error} Name the authority that signed it with ?ssl_ca_certs=FILE") from None
+            raise self.failed(error) from None
+        except (redis.RedisError, ValueError) as error:
+            raise Refused(f"could not connect to {describe(self.address)}: {error}") from None
+        return connection

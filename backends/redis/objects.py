@@ -1,0 +1,54 @@
+"""A model's objects in Redis. Each is registered before it is written, so finding its keys never takes a SCAN."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from kvexport.backends.redis.client import Client, Replicas
+from kvexport.backends.redis.keys import Key, Keys
+from kvexport.backends.redis.resp import Command, command
+
+
+class Objects:
+    def __init__(self, client: Client, keys: Keys, model: str) -> None:
+        self.client = client
+        self._keys = keys
+        self._model = model
+        self._register = keys.objects(model)
+
+    def put(self, name: str, chunks: Sequence[bytes | memoryview], *, durable: bool = True) -> None:
+        registration = self.registration(name, range(0))
+        self.client.run([registration])
+        write = command("SET", self._keys.blob(self._model, name), b"".join(chunks))
+        self.client.run([write, registration], Replicas.REQUIRE if durable else Replicas.IGNORE)
+
+    def get(self, name: str, start: int = 0, size: int | None = None) -> bytes | None:
+        key = self._keys.blob(self._model, name)
+        # GETRANGE reads a missing key as an empty one, and the key may come or go at any moment.
+        exists = command("EXISTS", key)
+        last = -1 if size is None else start + max(size, 1) - 1
+        before, data, after = self.client.read([exists, command("GETRANGE", key, start, last), exists])
+        return bytes(data[:size]) if data or (before and after) else None
+
+    def names(self) -> list[str]:
+        (names,) = self.client.read([command("HKEYS", self._register)])
+        return sorted(name.decode() for name in names)
+
+    def remove(self, names: Collection[str]) -> None:
+        if not names:
+            return
+        for name, buckets in zip(names, self.buckets(names), strict=True):
+            keys = [self._keys.blob(self._model, name), *(self.bucket_key(name, bucket) for bucket in buckets or ())]
+            self.client.run([command("UNLINK", key) for key in keys])
+        self.client.run([command("HDEL", self._register, *names)])
+
+    def registration(self, name: str, buckets: range) -> Command:
+        return command("HSET", self._register, name, f"{buckets.start} {buckets.stop}")
+
+    def buckets(self, names: Collection[str]) -> list[range | None]:
+        """Those of each object, as registered: a blob has none. None for an unknown name."""
+        (entries,) = self.client.run([command("HMGET", self._register, *names)])
+        return [None if entry is None else range(*map(int, entry.split())) for entry in entries]
+
+    def bucket_key(self, segment: str, bucket: int) -> Key:
+        return self._keys.bucket(self._model, segment, bucket)

@@ -1,0 +1,165 @@
+"""A segment in Redis: a hash for each bucket, sealed by a field that holds its number of records.
+
+Redis evicts, flushes and loses whole keys without a word. The seal goes with the key, so every read asks for it.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from kvexport.backends.contract import ByteRows, Probe, Values
+from kvexport.backends.errors import StoreError
+from kvexport.backends.records import SCAN_BYTES, as_bytes, rows_within
+from kvexport.backends.redis.client import Replicas
+from kvexport.backends.redis.keys import SEAL_FIELD
+from kvexport.backends.redis.objects import Objects
+from kvexport.backends.redis.resp import COMMAND_BYTES, Command, bulk, command, hset_commands, script
+
+_BATCH_BYTES = 1 << 20
+_BATCHES_IN_FLIGHT = 2  # The server starts on one while the replies to the other come back.
+_FIELDS_PER_READ = 1024
+
+# One step, or the hash could vanish between being counted and being sealed.
+_SEAL = """
+local found = redis.call('HLEN', KEYS[1]) - redis.call('HEXISTS', KEYS[1], ARGV[1])
+if found == tonumber(ARGV[2]) then redis.call('HSET', KEYS[1], ARGV[1], ARGV[2]) end
+return found
+"""
+
+
+class RedisSegmentWriter:
+    def __init__(self, objects: Objects, name: str, buckets: range) -> None:
+        self._objects = objects
+        self._client = objects.client
+        self._name = name
+        self._buckets = buckets
+        self._counts: Counter[int] = Counter()
+        self._batch: list[Command] = []
+        self._batch_bytes = 0
+        self._in_flight: deque[Future[object]] = deque()
+        self._senders = ThreadPoolExecutor(_BATCHES_IN_FLIGHT, "kvexport-redis")
+        # Repeated with every batch: rows must stay findable even if a prune or a failover drops the entry.
+        self._registration = objects.registration(name, buckets)
+        self._client.run([self._registration])
+
+    def write(self, bucket: int, keys: ByteRows, values: Values) -> None:
+        if bucket not in self._buckets:
+            raise self._client.target.error(f"segment {self._name} has no bucket {bucket}")
+        self._counts[bucket] += len(keys)
+        for hset in hset_commands(self._objects.bucket_key(self._name, bucket), keys, values):
+            self._batch.append(hset)
+            self._batch_bytes += len(hset[1])
+            if self._batch_bytes >= _BATCH_BYTES:
+                self._send()
+
+    def seal(self) -> None:
+        self._send()
+        while self._in_flight:
+            self._in_flight.popleft().result()
+        seals = [
+            script(_SEAL, self._objects.bucket_key(self._name, bucket), SEAL_FIELD, self._counts[bucket])
+            for bucket in self._buckets
+        ]
+        *counts, _ = self._client.run([*seals, self._registration], Replicas.REQUIRE)
+        for bucket, found in zip(self._buckets, counts, strict=True):
+            if found != self._counts[bucket]:
+                raise _lost(self._objects, self._name, bucket, f"has {found} of its {self._counts[bucket]} records")
+
+    def close(self) -> None:
+        self._senders.shutdown(cancel_futures=True)  # Waits, so that nothing arrives after the segment is removed.
+
+    def _send(self) -> None:
+        if len(self._in_flight) > _BATCHES_IN_FLIGHT:
+            self._in_flight.popleft().result()
+        self._in_flight.append(self._senders.submit(self._client.run, [self._registration, *self._batch]))
+        self._batch, self._batch_bytes = [], 0
+
+
+class RedisSegment:
+    def __init__(self, objects: Objects, name: str) -> None:
+        self.name = name
+        self._objects = objects
+        self._read_heads: dict[int, Command] = {}
+
+    def read_head(self, bucket: int) -> Command:
+        """The first three words of an HMGET from this bucket."""
+        head = self._read_heads.get(bucket)
+        if head is None:
+            key = self._objects.bucket_key(self.name, bucket)
+            head = self._read_heads[bucket] = key.slot, bulk(b"HMGET", key.name, SEAL_FIELD)
+        return head
+
+    def scan(self, bucket: int, start: bytes = b"") -> Iterator[tuple[list[bytes], list[bytes]]]:
+        records = self._read_bucket(bucket)  # A hash has no order, so all of it is needed before the first batch.
+        keys = sorted(records)
+        del keys[: bisect_left(keys, start)]
+        values = list(map(records.__getitem__, keys))
+        step = rows_within(SCAN_BYTES, values)
+        for first in range(0, len(keys), step):
+            yield keys[first : first + step], values[first : first + step]
+
+    def count(self) -> int:
+        (buckets,) = self._objects.buckets([self.name])
+        if buckets is None:
+            raise self._objects.client.target.error(f"segment {self.name} is missing: {_CAUSES}")
+        keys = [self._objects.bucket_key(self.name, bucket) for bucket in buckets]
+        replies = self._objects.client.run(
+            [query for key in keys for query in (command("HGET", key, SEAL_FIELD), command("HLEN", key))]
+        )
+        for bucket, seal, fields in zip(buckets, replies[::2], replies[1::2], strict=True):
+            self._check_seal(bucket, seal, fields - 1)
+        return sum(map(int, replies[::2]))
+
+    def _read_bucket(self, bucket: int) -> dict[bytes, bytes]:
+        key = self._objects.bucket_key(self.name, bucket)
+        records: dict[bytes, bytes] = {}
+        cursor, rows = b"0", 16
+        while True:
+            ((cursor, items),) = self._objects.client.read([command("HSCAN", key, cursor, "COUNT", rows)])
+            values = items[1::2]
+            records.update(zip(items[::2], values, strict=True))
+            if cursor == b"0":
+                break
+            rows = min(4 * rows, _FIELDS_PER_READ, rows_within(COMMAND_BYTES, values))
+        seal = records.pop(SEAL_FIELD, None)
+        self._check_seal(bucket, seal, len(records))
+        return records
+
+    def _check_seal(self, bucket: int, seal: bytes | None, found: int) -> None:
+        if seal is None:
+            raise _lost(self._objects, self.name, bucket)
+        if seal != b"%d" % found:
+            raise _lost(self._objects, self.name, bucket, f"has {found} records instead of {seal.decode('latin-1')}")
+
+
+def fetch(objects: Objects, probes: Sequence[Probe], keys: ByteRows) -> list[bytes | None]:
+    fields = as_bytes(keys)
+    separator = b"\r\n$%d\r\n" % keys.shape[1]
+    commands: list[Command] = []
+    sources: list[tuple[str, int]] = []
+    end = 0
+    for segment, bucket, count in probes:
+        assert isinstance(segment, RedisSegment)
+        slot, head = segment.read_head(bucket)
+        start, end = end, end + count
+        while start < end:
+            some = fields[start : min(end, start + _FIELDS_PER_READ)]
+            commands.append((slot, b"*%d\r\n%b%b%b\r\n" % (3 + len(some), head, separator[2:], separator.join(some))))
+            sources.append((segment.name, bucket))
+            start += _FIELDS_PER_READ
+    values: list[bytes | None] = []
+    for source, reply in zip(sources, objects.client.read(commands), strict=True):
+        if reply.pop(0) is None:
+            raise _lost(objects, *source)
+        values += reply
+    return values
+
+
+_CAUSES = "it was pruned, or Redis lost it to eviction, a flush, a restart or a failover"
+
+
+def _lost(objects: Objects, segment: str, bucket: int, evidence: str = "is missing or unfinished") -> StoreError:
+    return objects.client.target.error(f"{objects.bucket_key(segment, bucket).name.decode()} {evidence}: {_CAUSES}")

@@ -1,0 +1,120 @@
+"""Which node serves which slot. A single server is a cluster of one node, and Sentinel says which that is."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import Any, NamedTuple
+
+import hiredis
+
+from kvexport.backends.redis.keys import SLOTS
+from kvexport.backends.redis.node import Node, Refused, Unavailable, describe
+from kvexport.backends.redis.resp import pack
+from kvexport.backends.redis.url import Address, Target
+
+
+class Routes(NamedTuple):
+    owners: list[Node | None]  # By slot.
+    sole_owner: Node | None  # Unless it is a cluster.
+
+
+class Topology:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._nodes: dict[Address, Node] = {}
+        self._informants = list(target.seeds)  # Whom to ask for the routes, most promising first.
+        self._routes: Routes | None = None
+        self._stale = True
+        self._refreshing = threading.Lock()
+
+    @property
+    def can_fail_over(self) -> bool:
+        return self._routes is not None and (self._target.service is not None or self._routes.sole_owner is None)
+
+    def routes(self, deadline: float) -> Routes:
+        """While one thread refreshes them, or if nobody answers, the last known routes are used."""
+        if self._routes is None:
+            self._routes, self._stale = self._discover(deadline), False
+        elif self._stale and self._refreshing.acquire(blocking=False):
+            try:
+                self._stale = False
+                self._routes = self._discover(deadline)
+            except Unavailable:
+                pass  # If these routes fail too, that marks them stale again.
+            finally:
+                self._refreshing.release()
+        return self._routes
+
+    def doubt(self, *, ask_first: Address | None = None, ask_last: Address | None = None) -> None:
+        """Have the routes looked up again before their next use."""
+        self._rank(ask_first, ask_last)
+        self._stale = True
+
+    def node(self, address: Address) -> Node:
+        if address not in self._nodes:
+            target = self._target
+            options = target.sentinel_options if target.service and address in target.seeds else target.options
+            self._nodes.setdefault(address, Node(address, options, target.timeout, target.max_connections))
+        return self._nodes[address]
+
+    def close(self) -> None:
+        for node in list(self._nodes.values()):
+            node.close()
+
+    def _rank(self, first: Address | None, last: Address | None) -> None:
+        self._informants = sorted(self._informants, key=lambda address: (address == last) - (address == first))
+
+    def _discover(self, deadline: float) -> Routes:
+        informants = self._informants
+        ask = self._ask_sentinel if self._target.service else self._ask_node
+        for position, address in enumerate(informants):
+            # One that is frozen must leave time for the others, and for the command that is waiting.
+            now = time.monotonic()
+            share = min(deadline - now, self._target.timeout) / (3 if self._routes or len(informants) > 1 else 1)
+            try:
+                return ask(self.node(address), now + share)
+            except Unavailable:
+                self._rank(None, address)
+                if position == len(informants) - 1 or time.monotonic() > deadline:
+                    raise
+        raise AssertionError("A URL has at least one seed")
+
+    def _ask_sentinel(self, sentinel: Node, deadline: float) -> Routes:
+        service = str(self._target.service)
+        reply = sentinel.ask(pack("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service), deadline)
+        if isinstance(reply, hiredis.ReplyError):
+            raise Refused(
+                f"{describe(sentinel.address)} is not a Sentinel, or needs ?sentinel_password= in the URL ({reply})"
+            )
+        if reply is None:
+            raise Unavailable(f"it knows no service named {service!r}", sentinel.address)
+        return _all_to(self.node((reply[0].decode(), int(reply[1]))))
+
+    def _ask_node(self, node: Node, deadline: float) -> Routes:
+        reply = node.ask(pack("CLUSTER", "SLOTS"), deadline)
+        if isinstance(reply, hiredis.ReplyError):  # Cluster mode is off, or the command is.
+            if self.can_fail_over:
+                raise Unavailable(str(reply), node.address)
+            return _all_to(node)
+        if not reply:
+            raise Unavailable("its cluster has no slots assigned", node.address)
+        owners: list[Node | None] = [None] * SLOTS
+        members = []
+        for first, last, *servers in reply:
+            addresses = [_member_address(server, node.address) for server in servers]
+            owners[first : last + 1] = [self.node(addresses[0])] * (last + 1 - first)
+            members += addresses
+        # The seeds stay: their names may lead to a cluster whose every address has changed.
+        self._informants = list(dict.fromkeys([node.address, *members, *self._target.seeds]))
+        return Routes(owners, None)
+
+
+def _all_to(node: Node) -> Routes:
+    return Routes([node] * SLOTS, node)
+
+
+def _member_address(server: list[Any], informant: Address) -> Address:
+    """A node that does not know its own host leaves it out."""
+    host, port, *_ = server
+    return host.decode() if host else informant[0], port

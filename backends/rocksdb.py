@@ -1,0 +1,93 @@
+"""RocksDB as the engine of a segment: one SST file, ingested into a database of its own."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import cast
+
+import rocksdict
+
+from kvexport.backends.contract import Load
+from kvexport.backends.segments import BUCKET_BYTES, Engine
+
+_RECORD_OVERHEAD_BYTES = 11  # Three lengths and a sequence number.
+_SHARED_MEMORY = "/dev/shm"
+
+
+def _options() -> rocksdict.Options:
+    table = rocksdict.BlockBasedOptions()
+    table.disable_cache()  # Blocks are read in place from the page cache, which all processes share.
+    table.set_block_restart_interval(8)
+    options = rocksdict.Options(raw_mode=True)
+    options.set_block_based_table_factory(table)
+    options.set_compression_type(rocksdict.DBCompressionType.none())
+    options.set_allow_mmap_reads(True)
+    options.set_max_open_files(-1)  # Open the SST file at once and keep it open.
+    options.set_max_file_opening_threads(1)
+    options.set_manifest_preallocation_size(0)
+    options.set_stats_dump_period_sec(0)
+    options.set_stats_persist_period_sec(0)
+    return options
+
+
+class _Loader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._table_file = str(path / "load.sst")
+        self._table: rocksdict.SstFileWriter | None = None  # RocksDB cannot finish a file without records.
+
+    def append(self, keys: Sequence[bytes], values: Sequence[bytes]) -> None:
+        if len(keys) != len(values):
+            raise ValueError(f"{len(keys)} keys came with {len(values)} values")
+        if self._table is None:
+            self._table = rocksdict.SstFileWriter(_options())
+            self._table.open(self._table_file)
+        deque(map(self._table.__setitem__, keys, values), maxlen=0)
+
+    def finish(self) -> None:
+        with rocksdict.Rdict(str(self._path), _options()) as database:
+            if self._table is not None:
+                self._table.finish()
+                moving = rocksdict.IngestExternalFileOptions()
+                moving.set_move_files(True)
+                database.ingest_external_file([self._table_file], moving)
+        for file in list(self._path.iterdir()):
+            if not (file.suffix == ".sst" or file.name.startswith(("CURRENT", "MANIFEST"))):
+                file.unlink()  # Logs, locks and options: a reader needs none of them.
+
+    def close(self) -> None:
+        self._table = None
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        # rocksdict writes a file into every directory that it opens, even read-only, so it is shown one of links.
+        # Shared memory is there when the disk is full or the root file system is read-only.
+        with tempfile.TemporaryDirectory(dir=_SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None) as links:
+            for file in path.iterdir():
+                Path(links, file.name).symlink_to(file)
+            self._database = rocksdict.Rdict(links, _options(), access_type=rocksdict.AccessType.read_only())
+
+    def get(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        return cast("list[bytes | None]", self._database.get(list(keys)))
+
+    def items(self, start: bytes) -> Iterator[tuple[bytes, bytes]]:
+        # The quick iterator takes a damaged block for the end; only this one can tell them apart.
+        cursor = self._database.iter()
+        cursor.seek(start)
+        cursor.status()
+        return cast("Iterator[tuple[bytes, bytes]]", self._database.items(from_key=start))
+
+    def count(self) -> int:
+        return sum(file["num_entries"] for file in self._database.live_files())
+
+
+def _disk_bytes(load: Load) -> int:
+    return load.records * (_RECORD_OVERHEAD_BYTES + BUCKET_BYTES + load.key_bytes + load.value_bytes)
+
+
+ROCKSDB = Engine("rocksdb", _Loader, _Reader, _disk_bytes)

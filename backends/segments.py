@@ -1,0 +1,174 @@
+"""A segment of an embedded store: a database of its own, loaded once in key order and from then on only read."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice, takewhile
+from operator import itemgetter
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from kvexport.backends.contract import ByteRows, Load, Probe, Values
+from kvexport.backends.directory import StoreErrors, draft_of, sync
+from kvexport.backends.errors import StoreError
+from kvexport.backends.records import SCAN_BYTES, as_bytes, rows_within
+
+BUCKET_BYTES = 2
+_SEAL = "seal.json"
+_AFTER_EVERY_KEY = b"\xff" * 17
+
+
+class Loader(Protocol):
+    def append(self, keys: Sequence[bytes], values: Sequence[bytes]) -> None:
+        """Raises unless the keys strictly ascend."""
+
+    def finish(self) -> None:
+        """Leave a complete database in the directory; the caller syncs it."""
+
+    def close(self) -> None: ...
+
+
+class Reader(Protocol):
+    def get(self, keys: Sequence[bytes]) -> list[bytes | None]: ...
+
+    def items(self, start: bytes) -> Iterator[tuple[bytes, bytes]]:
+        """May stop early at damage, provided that a call that starts at the damage raises."""
+
+    def count(self) -> int: ...
+
+
+class Engine(NamedTuple):
+    """All that differs between embedded stores."""
+
+    scheme: str
+    loader: Callable[[Path], Loader]
+    reader: Callable[[Path], Reader]
+    disk_bytes: Callable[[Load], int]
+
+
+class DirectorySegmentWriter:
+    def __init__(self, path: Path, engine: Engine) -> None:
+        self._path = path
+        self._draft = draft_of(path)
+        self._errors = StoreErrors(str(path))
+        self._records = 0
+        self._draft.mkdir()
+        self._loader = engine.loader(self._draft)
+
+    def write(self, bucket: int, keys: ByteRows, values: Values) -> None:
+        if len(keys):
+            with self._errors:
+                self._loader.append(_stored_keys(np.array([bucket], ">u2"), keys), as_bytes(values))
+            self._records += len(keys)
+
+    def seal(self) -> None:
+        with self._errors:
+            self._loader.finish()
+            sizes = {file.name: file.stat().st_size for file in sorted(self._draft.iterdir())}
+            (self._draft / _SEAL).write_text(json.dumps({"records": self._records, "files": sizes}))
+            for path in (*self._draft.iterdir(), self._draft):
+                sync(path)
+            self._draft.rename(self._path)
+            sync(self._path.parent)
+
+    def close(self) -> None:
+        with self._errors:
+            self._loader.close()
+
+
+class DirectorySegment:
+    def __init__(self, path: Path, engine: Engine) -> None:
+        self._path = path
+        self._errors = StoreErrors(str(path))
+        seal = json.loads((path / _SEAL).read_bytes())
+        self._records: int = seal["records"]
+        self._sizes: dict[str, int] = seal["files"]
+        self._check_files()
+        # The engines map their data file, and touching a page that was cut off would kill the process.
+        data_file, self._data_size = max(self._sizes.items(), key=itemgetter(1))
+        self._data_descriptor = os.open(path / data_file, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._data_descriptor).atexit = False
+        self._reader = engine.reader(path)
+        if (found := self._reader.count()) != self._records:
+            raise self._damaged(f"it has {found} records instead of {self._records}")
+
+    def get(self, stored_keys: Sequence[bytes]) -> list[bytes | None]:
+        self._check_mapping()
+        return self._reader.get(stored_keys)
+
+    def scan(self, bucket: int, start: bytes = b"") -> Iterator[tuple[list[bytes], list[bytes]]]:
+        prefix = bucket.to_bytes(BUCKET_BYTES, "big")
+        in_bucket = (prefix + _AFTER_EVERY_KEY,).__gt__
+        position, rows = prefix + start, 1  # The first record tells how many make a batch.
+        while True:
+            with self._errors:
+                self._check_mapping()
+                items = list(islice(takewhile(in_bucket, self._reader.items(position)), rows))
+            if not items:
+                return
+            values = list(map(itemgetter(1), items))
+            position, rows = items[-1][0] + b"\0", rows_within(SCAN_BYTES, values)
+            yield list(map(itemgetter(slice(BUCKET_BYTES, None)), map(itemgetter(0), items))), values
+
+    def count(self) -> int:
+        with self._errors:
+            self._check_files()
+        return self._records
+
+    def _check_files(self) -> None:
+        for name, size in self._sizes.items():
+            if (found := (self._path / name).stat().st_size) != size:
+                raise self._damaged(f"{name} has {found} bytes instead of {size}")
+
+    def _check_mapping(self) -> None:
+        if os.lseek(self._data_descriptor, 0, os.SEEK_END) != self._data_size:
+            raise self._damaged("its data file changed size while it was open")
+
+    def _damaged(self, evidence: str) -> StoreError:
+        return StoreError(f"{self._path} is damaged: {evidence}. Export the model again, or roll back")
+
+
+_open_segments: weakref.WeakValueDictionary[object, DirectorySegment] = weakref.WeakValueDictionary()
+_opening = threading.Lock()
+
+
+def open_segment(path: Path, engine: Engine) -> DirectorySegment:
+    """The process's one handle, by whatever path it is reached: LMDB refuses to open a file twice."""
+    with suppress(FileNotFoundError):
+        seal = (path / _SEAL).stat()
+        identity = (path.name, seal.st_dev, seal.st_ino, seal.st_mtime_ns)
+        with _opening:
+            segment = _open_segments.get(identity)
+            if segment is None:
+                segment = _open_segments[identity] = DirectorySegment(path, engine)
+            return segment
+    raise StoreError(f"{path} is missing, in whole or in part: it was pruned, never finished, or lost")
+
+
+def fetch(probes: Sequence[Probe], keys: ByteRows) -> list[bytes | None]:
+    stored: Sequence[bytes]
+    if len(keys) == 1 == len(probes):  # NumPy's fixed costs would be most of this lookup.
+        stored = [probes[0][1].to_bytes(BUCKET_BYTES, "big") + keys.tobytes()]
+    else:
+        buckets = np.array([probe[1] for probe in probes], ">u2")
+        stored = _stored_keys(buckets.repeat([probe[2] for probe in probes]), keys)
+    values: list[bytes | None] = []
+    for segment, _, count in probes:
+        assert isinstance(segment, DirectorySegment)
+        values += segment.get(stored[len(values) : len(values) + count])
+    return values
+
+
+def _stored_keys(buckets: np.typing.NDArray[np.uint16], keys: ByteRows) -> Sequence[bytes]:
+    """`buckets` is big-endian, with one number for all the keys or one for each."""
+    stored = np.empty((len(keys), BUCKET_BYTES + keys.shape[1]), np.uint8)
+    stored[:, :BUCKET_BYTES] = buckets.view(np.uint8).reshape(-1, BUCKET_BYTES)
+    stored[:, BUCKET_BYTES:] = keys
+    return as_bytes(stored)
