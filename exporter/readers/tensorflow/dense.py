@@ -34,16 +34,18 @@ def tensors(contents: Contents, tf2_state: Collection[str], own_names: Mapping[s
             variable.shape,
             [_interleaved(variable)] if name in by_mod else [_stream(part) for part in variable.parts],
             optimizer=name in state,
-            # Keras 3 can save a layer's matrix under a path that says nothing.
-            embedding=(_is_keras_embedding(variable, own_names.get(name, "")) and name not in state) or None,
+            embedding=None if name in state else _is_embedding(variable, own_names.get(name, "")),
             short_name=short.get(name),
         )
         for name, variable in variables.items()
     ]
 
 
-def _is_keras_embedding(variable: Variable, own_name: str) -> bool:
-    return own_name.rpartition("/")[2] == "embeddings" and len(variable.shape) == 2 and 0 not in variable.shape
+def _is_embedding(variable: Variable, own_name: str) -> bool | None:
+    if 0 in variable.shape:
+        return False  # Such as the placeholder that TFRA's layers save beside the real table.
+    # Keras 3 can save a layer's matrix under a path that says nothing.
+    return True if own_name.rpartition("/")[2] == "embeddings" and len(variable.shape) == 2 else None
 
 
 def _stream(part: Part) -> Stream[Slice]:

@@ -15,9 +15,7 @@ SNAPPY_MAX_RATIO = 32  # Its densest element turns 3 bytes into 64.
 
 
 def read_index(file: Location) -> dict[bytes, bytes]:
-    if file.size > MAX_BYTES:
-        raise CheckpointError(f"{file} has {file.size} bytes; an index may have at most {MAX_BYTES}")
-    table = file.read(0, file.size)
+    table = file.read_all(MAX_BYTES)
     try:
         return dict(_records(table))
     except (ValueError, cramjam.DecompressionError) as error:

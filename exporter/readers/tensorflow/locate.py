@@ -51,7 +51,7 @@ def run_directory(source: Location) -> Location | None:
 def named_prefix(source: Location) -> Location | None:
     """The checkpoint that the source is the prefix of, or a file of."""
     member = _MEMBER.fullmatch(source.name)
-    if member or not source.is_file() or suffixed(source, ".index").is_file():
+    if member or not _exists(source) or (source.name and suffixed(source, ".index").is_file()):
         found = {prefix.name: prefix for prefix in prefixes_in(source.parent)}
         return found.get(source.name) or (found.get(member[1]) if member else None)
     return None
@@ -111,6 +111,10 @@ def stated_prefix(directory: Location) -> Location | None:
         return directory / re.split(r"[/\\]", protos.text(path))[-1] if path else None
     except (text_format.ParseError, ValueError):
         return None
+
+
+def _exists(source: Location) -> bool:
+    return source.is_file() or source.is_dir()
 
 
 def _series(prefix: Location) -> str:

@@ -21,6 +21,7 @@ from kvexport.readers.tensorflow.names import OPTIMIZER, VALUE, tf2_optimizer_st
 from kvexport.readers.tensorflow.tfra_files import ShardFiles, find_tables
 from kvexport.readers.tensorflow.tfra_layout import Layout, open_shards
 
+MAX_GRAPH_BYTES = 2 << 30  # Protobuf's own limit.
 DIRECTORY = "TFRADynamicEmbedding"
 MARKER = "-shard_upsert_restore"  # In the bundle, in place of a shard that is in files.
 SHARD_COUNT = "-prev_global_shard_num"
@@ -113,9 +114,10 @@ def _take_shards(contents: Contents, name: str, variable: _Variable) -> list[Pai
 
 
 def _directory_of(prefix: Location) -> Location | None:
-    matches = ((child, _DIRECTORY.fullmatch(child.name)) for child in prefix.parent.children())
-    by_step = {int(match[1]) if match[1] else None: child for child, match in matches if match and child.is_dir()}
-    return by_step.get(step_of(prefix)) or (by_step.get(None) if len(by_step) == 1 else None)
+    matches = (_DIRECTORY.fullmatch(child.name) for child in prefix.parent.children())
+    by_step = {int(match[1]) if match[1] else None: match[0] for match in matches if match}
+    name = by_step.get(step_of(prefix)) or (by_step.get(None) if len(by_step) == 1 else None)
+    return prefix.parent / name if name else None
 
 
 def _check_files(
@@ -127,7 +129,7 @@ def _check_files(
         expected = directory or prefix.parent / (DIRECTORY if step is None else f"{DIRECTORY}-{step}")
         raise CheckpointError(
             f"{prefix}: table {missing[0]!r} was saved by TFRA's FileSystemSaver, but {expected} does not have its "
-            "files. Copy them there, or link that directory to the saver's save_path"
+            "files. If the saver has a save_path, copy them from there"
         )
     if marked and directory and directory.name == DIRECTORY and (later := later_than(prefix)):
         raise CheckpointError(
@@ -164,7 +166,7 @@ def _layouts_in_graph(contents: Contents) -> dict[str, Layout]:
         return {}
     contents.files.append(file)
     kind = "SavedModel" if file.name == SAVED_MODEL else "MetaGraph"
-    message = protos.parse(kind, file.read(0, file.size), f"{file}: the graph")
+    message = protos.parse(kind, file.read_all(MAX_GRAPH_BYTES), f"{file}: the graph")
     layouts = {}
     for meta_graph in message.meta_graphs if kind == "SavedModel" else [message]:
         for node in meta_graph.graph.nodes:

@@ -22,6 +22,8 @@ class ShardFiles(NamedTuple):
 
 
 def recognise(source: Location) -> bool:
+    if source.is_file() and not _FILE.fullmatch(source.name):
+        return False
     directory, table = _scope(source)
     stems = [stem for stem in _stems(directory) if table in (None, _table_of(stem))]
     return any(_SHARD.fullmatch(stem) or all(map(Location.is_file, _files(directory, stem))) for stem in stems)
@@ -47,7 +49,7 @@ def _scope(source: Location) -> tuple[Location, str | None]:
     if source.is_dir():
         return source, None
     match = _FILE.fullmatch(source.name)
-    return source.parent, _table_of(match[1]) if match else "" if source.is_file() else _table_of(source.name)
+    return source.parent, _table_of(match[1] if match else source.name)
 
 
 def _stems(directory: Location) -> list[str]:

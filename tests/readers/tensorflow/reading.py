@@ -1,5 +1,6 @@
 """Reads a checkpoint whole, as the writer would, but holding it in memory."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -34,10 +35,6 @@ class Read:
 def values_of(entry, ranges=None):
     """A tensor as an array; a table as a dict of rows."""
     return _table(entry, ranges) if isinstance(entry, Table) else _tensor(entry, ranges)
-
-
-def as_lists(table):
-    return {key: row.tolist() for key, row in table.items()}
 
 
 def rows(*firsts, dim=2):
@@ -91,3 +88,13 @@ def _table(entry, ranges):
 
 class RepeatedKeyError(Exception):
     """What the writer would refuse."""
+
+
+def copy_of(case, directory):
+    return Path(shutil.copytree(CORPUS / case / "model", directory / "model"))
+
+
+def flip(path, position):
+    data = bytearray(Path(path).read_bytes())
+    data[position] ^= 1
+    Path(path).write_bytes(data)

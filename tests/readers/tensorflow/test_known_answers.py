@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from pathlib import Path
 
 import pytest
 
@@ -14,9 +13,10 @@ def digest(data):
     return hashlib.sha256(data).hexdigest()
 
 
+@pytest.mark.usefixtures("any_block_size")
 @pytest.mark.parametrize("ranges", [None, 7])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_case_gives_its_known_answers(case: Path, ranges):
+def test_case_gives_its_known_answers(case, ranges):
     expected, about = (json.loads((case / name).read_bytes()) for name in ("expected.json", "about.json"))
     read = Read(case / expected["source"], ranges=ranges, **about.get("options", {}))
     tensors = [want for want in expected["tensors"] if not want["name"].endswith(("_upsert_restore", "_shard_num"))]
