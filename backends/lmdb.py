@@ -6,6 +6,7 @@ import errno
 import mmap
 import os
 import shutil
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,7 @@ class _Loader:
 
 class _Reader:
     def __init__(self, path: Path) -> None:
-        self._environment = lmdb.open(str(path), readonly=True, lock=False, create=False, **_FILE_FORMAT)
+        self._environment = _open_read_only(path)
 
     def get(self, keys: Sequence[bytes]) -> list[bytes | None]:
         with self._environment.begin() as transaction:
@@ -76,6 +77,17 @@ class _Reader:
 
     def count(self) -> int:
         return self._environment.stat()["entries"]
+
+
+def _open_read_only(path: Path) -> lmdb.Environment:
+    deadline = time.monotonic() + 5
+    while True:
+        try:
+            return lmdb.open(str(path), readonly=True, lock=False, create=False, **_FILE_FORMAT)
+        except lmdb.Error as error:
+            if "already open" not in str(error) or time.monotonic() > deadline:
+                raise
+        time.sleep(0.001)  # Another thread dropped the last handle, and is still closing it.
 
 
 def _disk_bytes(load: Load) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from kvexport.backends.contract import MAX_BUCKETS, Load
@@ -14,6 +15,7 @@ _BUCKET_RECORDS = 1 << 18
 _BUCKETS_PER_PRIMARY = 16
 _TOO_FEW_TO_SPREAD = 256
 _HASH_BYTES = 250  # A key's name, its entry in the keyspace and its hash's header.
+_COMPACT_ENTRIES_SINCE = {"redis": (8, 6), "valkey": (8, 1)}
 _DEFAULTS = {"hash-max-listpack-entries": "128", "hash-max-listpack-value": "64"}
 
 
@@ -69,25 +71,35 @@ def _memory(load: Load, buckets: int, facts: dict[str, str]) -> int:
     if records < int(facts["hash_max_listpack_entries"]) and load.value_bytes <= int(facts["hash_max_listpack_value"]):
         content = _allocation(records * (load.key_bytes + load.value_bytes + 4) + 16)
     else:
-        entry = 32 + _string(load.key_bytes) + _string(load.value_bytes)
-        content = records * entry + _table(records)
+        content = records * _entry(load, facts) + _table(records)
     return buckets * (_HASH_BYTES + content)
+
+
+def _entry(load: Load, facts: dict[str, str]) -> int:
+    field, value = _string(load.key_bytes), _string(load.value_bytes)
+    product = "valkey" if "valkey_version" in facts else "redis"
+    version = tuple(map(int, re.findall(r"\d+", facts.get(f"{product}_version", ""))))
+    if version < _COMPACT_ENTRIES_SINCE[product]:
+        return 32 + _allocation(field) + _allocation(value)
+    if field + value <= 128:  # They share one allocation.
+        return 8 + _allocation(field + value)
+    return 8 + _allocation(8 + field) + _allocation(value)
 
 
 def _table(records: int) -> int:
     """A table doubles when it is full, and the old one stays until later commands have moved its entries."""
     size = _power_of_two(records)
-    return 8 * size + (4 * size if records < 0.8 * size else 0)
+    return 8 * size + (4 * size if records < 0.7 * size else 0)
 
 
 def _string(length: int) -> int:
     header = 1 if length < 32 else 3 if length < 256 else 5 if length < 65536 else 9
-    return _allocation(header + length + 1)
+    return header + length + 1
 
 
 def _allocation(size: int) -> int:
-    """jemalloc has four size classes for each doubling, at least 16 bytes apart."""
-    step = max(16, _power_of_two(size) // 8)
+    """jemalloc has four size classes for each doubling, at least 8 bytes apart."""
+    step = max(8, _power_of_two(size) // 8)
     return -(-size // step) * step
 
 

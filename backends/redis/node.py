@@ -68,7 +68,7 @@ class Link:
                     size = self._socket.recv_into(self._buffer)
                     if not size:
                         raise ConnectionResetError("it closed the connection")
-                    self._parser.feed(self._buffer, 0, size)
+                    self._parser.feed(self._buffer, 0, size)  # type: ignore[arg-type]
                 replies.append(reply)
         except OSError as error:
             raise self.node.failed(error) from None
@@ -153,7 +153,7 @@ class Node:
 
     def _connect(self, seconds: float) -> redis.connection.AbstractConnection:
         host, port = self.address
-        options = self._options | {"protocol": 2, "socket_timeout": seconds}
+        options: dict[str, Any] = self._options | {"protocol": 2, "socket_timeout": seconds}
         options["socket_connect_timeout"] = min(seconds, options.get("socket_connect_timeout", seconds))
         if port:
             options |= {"host": host, "port": port}

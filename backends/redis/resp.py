@@ -18,7 +18,8 @@ COMMAND_BYTES = 256 << 10  # Redis serves nobody else while it runs a command, a
 
 
 def pack(*words: bytes | str | int) -> bytes:
-    return hiredis.pack_command(words)
+    packed: bytes = hiredis.pack_command(words)  # type: ignore[arg-type]
+    return packed
 
 
 def command(verb: str, key: Key, *arguments: bytes | str | int) -> Command:
