@@ -17,7 +17,7 @@ from kvexport.readers.tensorflow.bundle import Variable
 from kvexport.readers.tensorflow.columns import Column, all_blocks, as_keys, checker, rows_of, selected, side_by_side
 
 FREQS, VERSIONS = "freqs", "versions"
-NEVER_UPDATED = -1
+NO_STEP = -1
 
 _LACKS = {
     FREQS: "--min-freq needs each row's frequency, saved only with a filter or TF_RECORD_FREQ=1",
@@ -67,7 +67,7 @@ class Eviction:
             drop |= batch.statistics[FREQS] < options.min_freq
         if options.steps_to_live is not None:
             versions = batch.statistics[VERSIONS]
-            drop |= (versions != NEVER_UPDATED) & (versions < self.step - options.steps_to_live)
+            drop |= (versions != NO_STEP) & (versions < self.step - options.steps_to_live)
         if options.l2_threshold is not None:
             vectors = batch.rows.vectors.astype(np.float32, copy=False)
             drop |= np.einsum("ij,ij->i", vectors, vectors) / 2 < options.l2_threshold
@@ -164,11 +164,7 @@ class TableRows:
             dropped = np.zeros(len(keys), bool)
             if self.eviction:
                 current &= ~shard.stale(keys, start)  # Or a dropped row's stale copy would take its place.
-                if is_update and (versions := batch.statistics.get(VERSIONS)) is not None:
-                    # Older releases write 0 for every row of a delta, although each was just updated.
-                    batch = Batch(
-                        batch.rows, {**batch.statistics, VERSIONS: np.where(versions, versions, NEVER_UPDATED)}
-                    )
+                batch = _without_zero_versions(batch) if is_update else batch
                 dropped = self.primary._dropped_keys.holds(keys) if self.primary else self.eviction.drops(batch)
             yield batch.rows, current, current & dropped
             start += len(keys)
@@ -197,3 +193,10 @@ class TableRows:
     def _dropped_keys(self) -> KeySet:
         shards = (*self.shards, *self.updates)
         return KeySet(rows.keys[dropped] for shard in shards for rows, _, dropped in self._judged(shard, 0, shard.rows))
+
+
+def _without_zero_versions(update: Batch) -> Batch:
+    """Older releases write step 0 for every row of a delta, although each was just updated."""
+    if (versions := update.statistics.get(VERSIONS)) is None:
+        return update
+    return Batch(update.rows, {**update.statistics, VERSIONS: np.where(versions, versions, NO_STEP)})

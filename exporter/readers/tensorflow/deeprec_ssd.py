@@ -23,8 +23,8 @@ from kvexport.readers.tensorflow.bundle import Bundle, Variable
 from kvexport.readers.tensorflow.columns import all_blocks, require_same_rows, rows_of, side_by_side, width_of
 from kvexport.readers.tensorflow.contents import Contents
 from kvexport.readers.tensorflow.deeprec_rows import FREQS, VERSIONS, Batch, Shard
+from kvexport.readers.tensorflow.flags import stated_dim
 from kvexport.readers.tensorflow.locate import suffixed
-from kvexport.readers.tensorflow.tfra_layout import stated_dim
 
 HEADER_BYTES = {"header-first": 16, "vectors-first": 0}  # Before a record's vector, by --ssd-layout.
 STEP_MASK = (1 << 48) - 1  # The rest of a header's first word holds flags.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection
+from itertools import islice
 
 import numpy as np
 
@@ -60,8 +61,9 @@ def _markers(contents: Contents, name: str, keys: Column) -> set[Key]:
             stated.add(int(rule.value))
         elif rule and rule.glob:  # A bare value may be meant for another table.
             raise CheckpointError(f"{keys.file}: table {name!r} has integer keys, so {flag} cannot be {rule.value!r}")
-    if len(stated) == len(flags) and any(_among(as_keys(block), stated).any() for block in all_blocks(keys)):
-        return stated
+    early = {key for block in islice(all_blocks(keys), 1) for key in _twice(as_keys(block))}
+    if len(stated) == len(flags) and early and early <= stated:
+        return stated  # They fit this table, which spares a search through all of it.
 
     repeats = _repeats(keys, most=len(flags))
     shown = " and ".join(map(repr, sorted(repeats - stated)))

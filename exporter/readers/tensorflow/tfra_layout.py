@@ -14,8 +14,8 @@ from kvexport.readers.arrays import RawArray
 from kvexport.readers.files import Location
 from kvexport.readers.options import ReadOptions
 from kvexport.readers.tensorflow.columns import STRING_OVERHEAD, Column
+from kvexport.readers.tensorflow.flags import stated, stated_dim
 from kvexport.readers.tensorflow.tfra_files import ShardFiles
-from kvexport.rules import RuleSpec, parse_rules, rule_for
 
 KEY_BYTES = {"int64": 8, "int32": 4, "string": 24}
 VALUE_DTYPES = ("float32", "float16", "bfloat16", "float64", "int8", "int32", "int64", "bool")
@@ -38,23 +38,16 @@ class Layout(NamedTuple):
         return Layout(self.key_dtype or other.key_dtype, self.value_dtype or other.value_dtype, self.dim or other.dim)
 
 
-def stated_dim(options: ReadOptions, table: str) -> int | None:
-    dim = _stated(options.dim, "--dim", table)
-    if dim is not None and not (dim.isdecimal() and int(dim)):
-        raise ValueError(f"--dim takes [GLOB=]N, a positive number, not {dim!r}")
-    return int(dim) if dim else None
-
-
 def open_shards(
     table: str, shards: Sequence[ShardFiles], recorded: Layout, options: ReadOptions, warnings: list[str]
 ) -> list[tuple[Column, Column]]:
     """Keys and values, by what is recorded, else by the options, else by the sizes and TFRA's defaults."""
-    stated = Layout(
-        _stated(options.key_dtype, "--key-dtype", table, tuple(KEY_BYTES)),
-        _stated(options.value_dtype, "--value-dtype", table, VALUE_DTYPES),
+    flags = Layout(
+        stated(options.key_dtype, "--key-dtype", table, tuple(KEY_BYTES)),
+        stated(options.value_dtype, "--value-dtype", table, VALUE_DTYPES),
         stated_dim(options, table),
     )
-    known = recorded.otherwise(stated)
+    known = recorded.otherwise(flags)
     largest = max(shards, key=lambda shard: shard.keys.size)
     value_dtype = known.value_dtype or "float32"
     key_dtype = known.key_dtype or _key_dtype_by_size(largest, known) or _key_dtype_by_look(largest.keys)
@@ -72,11 +65,6 @@ def open_shards(
             f"{value_dtype}. State them with --key-dtype, --value-dtype and --dim"
         )
     return pairs
-
-
-def _stated(spec: RuleSpec, flag: str, table: str, choices: Sequence[str] = ()) -> str | None:
-    rule = rule_for(parse_rules(spec, flag, choices), table)
-    return rule.value if rule else None
 
 
 def _key_dtype_by_size(shard: ShardFiles, known: Layout) -> str | None:
