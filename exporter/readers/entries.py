@@ -14,7 +14,7 @@ STEP_NAMES = ("global_step", "global_steps", "step", "steps", "iteration", "iter
 OPTIMIZER_NAME = re.compile(
     r"""(^|[./])(
         (\w*_)?optim(i[sz]er)?s?(_?\d+|_[a-z]|_weights|(_?states?)?(_?dicts?)?)[./]  # optimizer_state_dict.
-      | opt\.(state|param_groups)\. | opt_state[./]
+      | opt[./](state|param_groups|vars)[./] | opt_state[./]
       | (exp_avg|(max_)?exp_avg_sq|momentum_buffer|momentum[12])$                    # Slots, wherever they are.
     )""",
     re.VERBOSE | re.IGNORECASE,

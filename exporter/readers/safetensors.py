@@ -57,14 +57,16 @@ def read_header(file: Location) -> Header:
     try:
         fields = json.loads(text, object_pairs_hook=_without_repeats)
         metadata = dict(fields.pop("__metadata__", None) or {})
-        layout = sorted((*map(int, field["data_offsets"]), name) for name, field in fields.items())
-        described = [(name, start, stop, fields[name]["dtype"], fields[name]["shape"]) for start, stop, name in layout]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        described = sorted(
+            (int(field["data_offsets"][0]), int(field["data_offsets"][1]), name, field["dtype"], tuple(field["shape"]))
+            for name, field in fields.items()
+        )
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise CheckpointError(f"{file} has a damaged header ({error!s:.200}); copy or save it again") from error
 
     arrays: dict[str, RawArray | Unreadable] = {}
     end = 0
-    for name, start, stop, dtype, shape in described:
+    for start, stop, name, dtype, shape in described:
         if start != end:
             raise CheckpointError(f"{file}: {name!r} starts at {start}, but the data before it ends at {end}")
         end = stop
@@ -72,10 +74,10 @@ def read_header(file: Location) -> Header:
         if dtype not in DTYPES:
             arrays[name] = Unreadable(name, f"has the unsupported dtype {dtype}; save it as another")
             continue
-        arrays[name] = array = RawArray(name, file, 8 + size + start, dtype_named(DTYPES[dtype]), tuple(shape))
+        arrays[name] = array = RawArray(name, file, 8 + size + start, dtype_named(DTYPES[dtype]), shape)
         if array.nbytes != stop - start:
             raise CheckpointError(
-                f"{file}: {name!r} has {stop - start} bytes, but {dtype} {shape} needs {array.nbytes}"
+                f"{file}: {name!r} has {stop - start} bytes, but {dtype} {list(shape)} needs {array.nbytes}"
             )
     if 8 + size + end != file.size:
         raise CheckpointError(f"{file} has {file.size} bytes, but its tensors end at {8 + size + end}; it is damaged")

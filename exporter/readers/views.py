@@ -71,31 +71,27 @@ class View:
     def in_order(self) -> bool:
         return _is_row_major(self.shape, self.strides, self.stored_dtype.itemsize)
 
-    def stream(self, origin: tuple[int, ...] | None = None) -> Stream[Slice]:
-        """A whole tensor, or the slice of one that starts at `origin`."""
-        corner = origin or (0,) * len(self.shape)
-
-        def read() -> Iterator[Slice]:
-            with self.span.open_checked() as read_at:
-                yield from self._slices(read_at, corner, 0, self.rows)
-
-        def read_range(start: int, stop: int) -> Iterator[Slice]:
-            with self.span.open() as read_at:
-                yield from self._slices(read_at, corner, start, stop)
-
+    def stream(self) -> Stream[Slice]:
         if self.span.deflated:
-            return Stream(self.rows, read)
-        return Stream(self.rows, read, read_range, None if self.span.crc is None else self.span.check)
+            return Stream(self.rows, self.read)
+        return Stream(self.rows, self.read, self.read_range, None if self.span.crc is None else self.span.check)
 
-    def _slices(self, read: ReadAt, origin: tuple[int, ...], start: int, stop: int) -> Iterator[Slice]:
+    def read(self) -> Iterator[Slice]:
+        with self.span.open_checked() as read:
+            yield from self._slices(read, 0, self.rows)
+
+    def read_range(self, start: int, stop: int) -> Iterator[Slice]:
+        with self.span.open() as read:
+            yield from self._slices(read, start, stop)
+
+    def _slices(self, read: ReadAt, start: int, stop: int) -> Iterator[Slice]:
         row = math.prod(self.shape[1:])
         element_bytes = self.stored_dtype.itemsize + (STRING_OVERHEAD if self.dtype == STRING else 0)
         with ExitStack() as stack:
             if self.nbytes and not (self.in_order or self.span.seeks_cheaply):
                 read = stack.enter_context(self.span.local_copy(read, self.offset, self.end))
             for box in boxes_of(self.shape, start * row, stop * row, max(1, BLOCK_BYTES // element_bytes)):
-                corner = tuple(a + b for a, b in zip(origin, box.start, strict=True))
-                yield Slice(corner, self._decode(self._gather(read, box)))
+                yield Slice(box.start, self._decode(self._gather(read, box)))
 
     def _gather(self, read: ReadAt, box: Box) -> Array:
         offset = self.offset + sum(index * stride for index, stride in zip(box.start, self.strides, strict=True))
