@@ -1,5 +1,6 @@
 """What users can tell the readers. Each field is a keyword of `export` and a flag of the command line."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,4 +29,8 @@ class ReadOptions:
     value_dtype: RuleSpec = per_table("The type of the values, where the files do not record it.", "TYPE")
     dim: RuleSpec = per_table("The width of the rows, where the files do not record it.", "N")
     key_column: str | None = option("Parquet and CSV: the column of keys.", "NAME")
-    vector_column: RuleSpec = option("Parquet and CSV: the column or columns of vectors.", "GLOB", repeat=True)
+    vector_column: str | Sequence[str] | None = option("Parquet and CSV: the columns of vectors.", "GLOB", repeat=True)
+    header: str | None = option("CSV: whether the first row names the columns, where that is unclear.", "yes|no")
+    encoding: str | None = option("Text and word2vec files: the encoding, if not UTF-8 or UTF-16.", "NAME")
+    ini: str | None = option("NNTrainer: the description of the .bin file that is exported.", "FILE")
+    shared_weights: str | None = option("NNTrainer: the sharing layer at which weights were saved.", "first|last")

@@ -1,0 +1,1 @@
+"""NNTrainer: a `.bin` of bare weights, and the `.ini` that describes them."""

@@ -1,0 +1,1 @@
+"""Tables of vectors: Parquet, CSV and word vectors."""
