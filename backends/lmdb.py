@@ -7,18 +7,24 @@ import mmap
 import os
 import shutil
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import lmdb
+import numpy as np
 
 from kvexport.backends.contract import Load
 from kvexport.backends.segments import BUCKET_BYTES, Engine
 
+_DATA_FILE = "data.mdb"
+_HEADERS_FILE = "headers.crc"
+_SMALLEST_PAGE_BYTES = 4096
 _PAGE_HEADER_BYTES = 16
 _NODE_BYTES = 10  # A record's header, and the pointer to it in its page.
 _FIRST_MAP_BYTES = 1 << 30
+_WINDOW_BYTES = 16 << 20
 
 # From 3.0 the driver bundles two engines with different file formats, and an environment variable can pick either.
 _FILE_FORMAT: dict[str, Any] = {"lib_version": 0} if int(lmdb.__version__.partition(".")[0]) >= 3 else {}
@@ -30,7 +36,7 @@ class _Loader:
         self._environment = lmdb.open(
             str(path), map_size=_FIRST_MAP_BYTES, mode=0o666, lock=False, sync=False, create=False, **_FILE_FORMAT
         )
-        self._file = (path / "data.mdb").open("rb", buffering=0)
+        self._file = (path / _DATA_FILE).open("rb", buffering=0)
 
     def append(self, keys: Sequence[bytes], values: Sequence[bytes]) -> None:
         try:
@@ -50,6 +56,7 @@ class _Loader:
 
     def finish(self) -> None:
         self.close()
+        (self._path / _HEADERS_FILE).write_text(_checksum_page_headers(self._path))
 
     def close(self) -> None:
         self._environment.close()
@@ -66,12 +73,20 @@ class _Loader:
 class _Reader:
     def __init__(self, path: Path) -> None:
         self._environment = _open_read_only(path)
+        self._expected_headers = (path / _HEADERS_FILE).read_text()
+        self._path = path
+        self._headers_checked = False
 
     def get(self, keys: Sequence[bytes]) -> list[bytes | None]:
         with self._environment.begin() as transaction:
             return list(map(transaction.get, keys))
 
     def items(self, start: bytes) -> Iterator[tuple[bytes, bytes]]:
+        # A lookup that meets a bad page raises, but a cursor that steps onto one aborts the process.
+        if not self._headers_checked:
+            if _checksum_page_headers(self._path) != self._expected_headers:
+                raise ValueError("its data file is damaged: the page headers do not match their checksum")
+            self._headers_checked = True
         cursor = self._environment.begin().cursor()
         return cursor.iternext() if cursor.set_range(start) else iter(())
 
@@ -88,6 +103,16 @@ def _open_read_only(path: Path) -> lmdb.Environment:
             if "already open" not in str(error) or time.monotonic() > deadline:
                 raise
         time.sleep(0.001)  # Another thread dropped the last handle, and is still closing it.
+
+
+def _checksum_page_headers(path: Path) -> str:
+    checksum = 0
+    with (path / _DATA_FILE).open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        for start in range(0, size, _WINDOW_BYTES):
+            window = np.memmap(file, mode="r", offset=start, shape=min(_WINDOW_BYTES, size - start))
+            checksum = zlib.crc32(window.reshape(-1, _SMALLEST_PAGE_BYTES)[:, :_PAGE_HEADER_BYTES].tobytes(), checksum)
+    return f"{checksum:08x}"
 
 
 def _disk_bytes(load: Load) -> int:

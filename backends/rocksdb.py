@@ -26,6 +26,7 @@ def _options() -> rocksdict.Options:
     options.set_block_based_table_factory(table)
     options.set_compression_type(rocksdict.DBCompressionType.none())
     options.set_allow_mmap_reads(True)
+    options.set_advise_random_on_open(False)  # Without read-ahead, a cold scan takes a disk read for every page.
     options.set_max_open_files(-1)  # Open the SST file at once and keep it open.
     options.set_max_file_opening_threads(1)
     options.set_manifest_preallocation_size(0)

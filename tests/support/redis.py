@@ -91,6 +91,12 @@ class RedisServer:
         self.start()
 
     @contextmanager
+    def killed(self):
+        self.kill()
+        yield
+        self.start()
+
+    @contextmanager
     def frozen(self):
         os.kill(self.pid, signal.SIGSTOP)
         try:
