@@ -29,6 +29,7 @@ READERS = {
     "pytorch": "pytorch.reader",
     "keras": "keras",
     "numpy": "numpy",
+    "restored-parquet": "restored.parquet",
     "parquet": "vectors.parquet",
     "hugectr": "hugectr",
     "tfra": "tensorflow.tfra_files",

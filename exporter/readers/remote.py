@@ -18,6 +18,7 @@ from kvexport.errors import CheckpointError
 from kvexport.readers.files import Location, RangeFile
 
 ATTEMPTS = 4
+FIRST_WAIT = 0.5  # Seconds, at most; it doubles with each attempt.
 READ_AHEAD = 1 << 20
 EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 # What the various stores call the fields that change with an object's content.
@@ -131,7 +132,7 @@ class RemoteLocation(Location):
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_may_pass),
             stop=tenacity.stop_after_attempt(ATTEMPTS) | tenacity.stop_after_delay(120),
-            wait=tenacity.wait_random_exponential(multiplier=0.25),
+            wait=tenacity.wait_random_exponential(multiplier=FIRST_WAIT),
             reraise=True,
         )
         try:

@@ -1,36 +1,17 @@
-"""safetensors: the length of a JSON header, the header, and every tensor's little-endian bytes with no gaps."""
+"""safetensors files, alone or as the shards of a Hugging Face model."""
 
 import json
-from typing import Any, NamedTuple
 
-from kvexport.dtypes import dtype_named
 from kvexport.errors import CheckpointError
 from kvexport.readers.arrays import RawArray, tensor_stream
-from kvexport.readers.checkpoint import Checkpoint, Tensor
+from kvexport.readers.checkpoint import Checkpoint, Entry, Tensor
 from kvexport.readers.entries import STEP_NAMES, Unreadable, checkpoint_of, is_optimizer_state
 from kvexport.readers.files import Location
 from kvexport.readers.options import ReadOptions
+from kvexport.readers.restored.description import METADATA_KEY, Description
+from kvexport.readers.restored.safetensors import restored_entry
+from kvexport.readers.safetensors_header import read_header
 from kvexport.readers.shards import ShardedFormat
-
-MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-DTYPES = {
-    "BOOL": "bool",
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    "BF16": "bfloat16",
-    "C64": "complex64",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-}
-
-
-class Header(NamedTuple):
-    arrays: dict[str, RawArray | Unreadable]  # In the order of their data.
-    metadata: dict[str, str]
 
 
 def recognise(source: Location) -> bool:
@@ -45,45 +26,6 @@ def read(source: Location, options: ReadOptions) -> Checkpoint:
     return SHARDED.read(source)
 
 
-def read_header(file: Location) -> Header:
-    if file.head(24) == b"version https://git-lfs.":
-        raise CheckpointError(f"{file} is a Git LFS pointer, not the weights; run `git lfs pull`")
-    file.require(0, 8, "the header's length")
-    size = int.from_bytes(file.read(0, 8), "little")
-    file.require(8, size, "the header")
-    if size > MAX_HEADER_BYTES:
-        raise CheckpointError(f"{file} has a header of {size} bytes; the format allows {MAX_HEADER_BYTES}")
-    text = file.read(8, size)
-    try:
-        fields = json.loads(text, object_pairs_hook=_without_repeats)
-        metadata = dict(fields.pop("__metadata__", None) or {})
-        described = sorted(
-            (int(field["data_offsets"][0]), int(field["data_offsets"][1]), name, field["dtype"], tuple(field["shape"]))
-            for name, field in fields.items()
-        )
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise CheckpointError(f"{file} has a damaged header ({error!s:.200}); copy or save it again") from error
-
-    arrays: dict[str, RawArray | Unreadable] = {}
-    end = 0
-    for start, stop, name, dtype, shape in described:
-        if start != end:
-            raise CheckpointError(f"{file}: {name!r} starts at {start}, but the data before it ends at {end}")
-        end = stop
-        file.require(8 + size + start, stop - start, repr(name))
-        if dtype not in DTYPES:
-            arrays[name] = Unreadable(name, f"has the unsupported dtype {dtype}; save it as another")
-            continue
-        arrays[name] = array = RawArray(name, file, 8 + size + start, dtype_named(DTYPES[dtype]), shape)
-        if array.nbytes != stop - start:
-            raise CheckpointError(
-                f"{file}: {name!r} has {stop - start} bytes, but {dtype} {list(shape)} needs {array.nbytes}"
-            )
-    if 8 + size + end != file.size:
-        raise CheckpointError(f"{file} has {file.size} bytes, but its tensors end at {8 + size + end}; it is damaged")
-    return Header(arrays, metadata)
-
-
 def _read_file(file: Location) -> Checkpoint:
     arrays, metadata = read_header(file)
     if "DCP_SHARDING_INFO" in metadata and _holds_parts(file, metadata["DCP_SHARDING_INFO"]):
@@ -91,28 +33,23 @@ def _read_file(file: Location) -> Checkpoint:
             f"{file} holds one rank's parts of its tensors; save with enable_consolidation=True, "
             "or as an ordinary distributed checkpoint"
         )
-    tensors = [
+    restored = Description.decode(metadata[METADATA_KEY], file).entries if METADATA_KEY in metadata else []
+    found: list[Entry | Unreadable] = [restored_entry(file, entry, arrays) for entry in restored]
+    parts = {part for entry in restored for part in entry.parts.values()}
+    found += [
         Tensor(name, array.dtype, array.shape, [tensor_stream(array)], is_optimizer_state(name))
         if isinstance(array, RawArray)
         else array
         for name, array in arrays.items()
+        if name not in parts
     ]
     steps = (str(metadata.get(name)) for name in STEP_NAMES)
-    return checkpoint_of("safetensors", tensors, [file], next((int(s) for s in steps if s.isdecimal()), None))
+    return checkpoint_of("safetensors", found, [file], next((int(s) for s in steps if s.isdecimal()), None))
 
 
 def _holds_parts(file: Location, sharding: str) -> bool:
     """PyTorch's HuggingFaceStorageWriter records where each part starts, but not the size of the whole."""
     return file.name.startswith("shard-") or any(any(part["saved_offsets"]) for part in json.loads(sharding).values())
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in fields:
-            raise ValueError(f"it lists {name!r} twice")
-        fields[name] = value
-    return fields
 
 
 SHARDED = ShardedFormat(

@@ -53,7 +53,10 @@ class Span:
     def open(self) -> Iterator[ReadAt]:
         """Reads without checking the checksum."""
         with ExitStack() as stack:
-            file: IO[bytes] = stack.enter_context(self.file.open())
+            if self.file.is_local or self.deflated:
+                file: IO[bytes] = stack.enter_context(self.file.open())
+            else:  # Reading ahead would fetch what nobody wants.
+                file = cast(IO[bytes], RangeFile(self.file.read, self.file.size))
             base = self.offset
             if self.deflated:
                 file.seek(base)
