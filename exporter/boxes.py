@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Box(NamedTuple):
@@ -22,10 +22,10 @@ class Box(NamedTuple):
         shape = tuple(min(a + m, b + n) - max(a, b) for a, m, b, n in ends)
         return Box(start, shape) if all(size > 0 for size in shape) else None
 
-    def within(self, outer: "Box") -> tuple[slice, ...]:
-        """The index of this box in an array that holds `outer`."""
+    def within(self, outer: "Box") -> tuple[Any, ...]:
+        """The index of this box in an array that holds `outer`. It gives a view, even of a scalar."""
         corners = zip(self.start, outer.start, self.shape, strict=True)
-        return tuple(slice(low - base, low - base + size) for low, base, size in corners)
+        return (*(slice(low - base, low - base + size) for low, base, size in corners), ...)
 
 
 def boxes_of(shape: tuple[int, ...], start: int, stop: int, most: int) -> Iterator[Box]:

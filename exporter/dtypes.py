@@ -2,7 +2,6 @@
 
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,7 +13,13 @@ STRING = np.dtype(object)  # The elements are `bytes`.
 
 
 def dtype_named(name: str) -> DType:
-    return STRING if name == "string" else np.dtype(getattr(ml_dtypes, name, name))
+    if name == "string":
+        return STRING
+    if name in np.sctypeDict:
+        return np.dtype(name)
+    import ml_dtypes  # Only now, since it takes longer to import than NumPy.
+
+    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def name_of(dtype: DType) -> str:

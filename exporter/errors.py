@@ -1,6 +1,7 @@
 """What can go wrong.
 
 CheckpointError (ValueError)   the source, or what was handed to a DBWriter
+OptionError (ValueError)       a flag or keyword with a value that it cannot have
 NotFoundError (LookupError)    a model, version, table, tensor or key
 StoreError                     the backend
   ConflictError                the model changed under a writer
@@ -10,13 +11,17 @@ from typing import Literal
 
 from kvexport.backends.errors import StoreError
 
-__all__ = ["CheckpointError", "ConflictError", "NotFoundError", "StoreError"]
+__all__ = ["CheckpointError", "ConflictError", "NotFoundError", "OptionError", "StoreError"]
 
 Missing = Literal["model", "version", "table", "tensor", "key"]
 
 
 class CheckpointError(ValueError):
     """The source cannot be exported as it is. The message names the file, the cause and the fix."""
+
+
+class OptionError(ValueError):
+    """Wrong usage, whatever the source and the store hold."""
 
 
 class NotFoundError(LookupError):

@@ -2,9 +2,11 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-RuleSpec = str | Sequence[str] | Mapping[str, str] | None
+from kvexport.errors import OptionError
+
+RuleSpec = str | float | Sequence[str] | Mapping[str, Any] | None
 
 
 class Rule(NamedTuple):
@@ -14,13 +16,13 @@ class Rule(NamedTuple):
 
 def parse_rules(spec: RuleSpec, flag: str, choices: Collection[str] = ()) -> list[Rule]:
     if isinstance(spec, Mapping):
-        rules = [Rule(glob, str(value)) for glob, value in spec.items()]
+        rules = [Rule(glob, _as_text(value)) for glob, value in spec.items()]
     else:
         splits = (text.rpartition("=") for text in as_list(spec))
         rules = [Rule(glob if equals else None, value) for glob, equals, value in splits]
     for rule in rules:
         if choices and rule.value not in choices:
-            raise ValueError(f"{flag} takes [GLOB=]{'|'.join(choices)}, not {rule.value!r}")
+            raise OptionError(f"{flag} takes [GLOB=]{'|'.join(choices)}, not {rule.value!r}")
     return rules
 
 
@@ -39,5 +41,12 @@ def matches(glob: str, *names: str | None) -> bool:
     return any(name == glob or fnmatchcase(name, glob) for name in names if name is not None)
 
 
-def as_list(spec: str | Sequence[str] | None) -> list[str]:
-    return [spec] if isinstance(spec, str) else list(spec or ())
+def as_list(spec: RuleSpec) -> list[str]:
+    if spec is None:
+        return []
+    return list(map(str, spec)) if isinstance(spec, Collection) and not isinstance(spec, str) else [str(spec)]
+
+
+def _as_text(value: Any) -> str:
+    """From Python, a value may be a number or a vector."""
+    return ",".join(as_list(value))
