@@ -1,0 +1,50 @@
+"""The snapshots of one open store. Versions never change, so each is opened once and shared."""
+
+from __future__ import annotations
+
+from weakref import WeakValueDictionary
+
+from kvexport.errors import StoreError
+from kvexport.layout.catalog import LIVE, Catalog, Model, Version
+from kvexport.layout.manifest import Entry
+from kvexport.reading.snapshot import Snapshot
+from kvexport.reading.stored import StoredEntry
+
+
+class Library:
+    def __init__(self) -> None:
+        # By manifest, not by number: a store that was flushed or restored may give a number again.
+        self._snapshots: WeakValueDictionary[str, Snapshot] = WeakValueDictionary()
+        self._entries: WeakValueDictionary[tuple[str, Entry], StoredEntry] = WeakValueDictionary()
+        self._live: dict[str, Snapshot] = {}
+        self.models_seen: set[str] = set()
+
+    def catalog(self, model: Model) -> Catalog:
+        """Tells a model that never was, or was deleted, from one that the store has lost."""
+        catalog = model.catalog()
+        if catalog.next_version > 1:
+            self.models_seen.add(model.name)
+        elif model.name in self.models_seen:
+            raise StoreError(f"the store has lost {model}: it was flushed, evicted or removed. Export it again")
+        if LIVE not in catalog.labels:
+            self._live.pop(model.name, None)
+        return catalog
+
+    def snapshot(self, model: Model, wanted: int | str) -> Snapshot:
+        catalog = self.catalog(model)
+        version = model.version(catalog, wanted)
+        snapshot = self._snapshots.get(version.manifest) or self._open(model, version)
+        if version.number == catalog.labels.get(LIVE):
+            self._live[model.name] = snapshot
+        return snapshot
+
+    def close(self) -> None:
+        self._live.clear()
+
+    def _open(self, model: Model, version: Version) -> Snapshot:
+        # A table that a delta left alone keeps its open segments.
+        entries = {
+            name: self._entries.setdefault((name, entry), StoredEntry(model.shelf, name, entry))
+            for name, entry in model.manifest(version).entries.items()
+        }
+        return self._snapshots.setdefault(version.manifest, Snapshot(model.name, version.number, entries))
