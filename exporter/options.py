@@ -1,0 +1,110 @@
+"""What users can tell an export. Each field is a keyword in Python and a flag of the command line."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from kvexport.errors import OptionError
+from kvexport.readers.options import ReadOptions, option, per_table
+from kvexport.rules import RuleSpec, as_list, parse_rules
+
+DTYPES = ("float16", "bfloat16", "int8", "keep")
+CHOICES = {"on_duplicate": ("error", "first", "last"), "engine": ("local", "ray")}
+
+
+def switch(help: str) -> Any:
+    return option(help, "", bool)
+
+
+def globs(help: str) -> Any:
+    return option(help, "GLOB", repeat=True)
+
+
+@dataclass(frozen=True)
+class SelectOptions:
+    include: RuleSpec = globs("Export only what matches.")
+    exclude: RuleSpec = globs("Leave out what matches.")
+    with_optimizer: bool | None = switch("Export optimizer state too.")
+
+
+@dataclass(frozen=True)
+class ContentOptions:
+    table: RuleSpec = globs("Store matching matrices as embedding tables.")
+    no_table: RuleSpec = globs("Store matching matrices as plain tensors.")
+    dtype: RuleSpec = per_table("Store smaller. Without a glob: embedding tables only.", "|".join(DTYPES))
+    default_vector: RuleSpec = per_table("What a missing key gives on request: one number, or one each.", "X[,X...]")
+    on_duplicate: str | None = option("When a key has two different rows. [default: error]", "error|first|last")
+
+
+@dataclass(frozen=True)
+class PublishOptions:
+    stage: bool | None = switch("Store the version, but do not make it live.")
+    label: str | None = option("Also point this label at the version.", "NAME")
+    allow_nan: bool | None = switch("Go live even with NaN in embedding rows.")
+    max_row_drop: float | None = option("Stay staged if a table loses more than this share of its rows.", "0..1", float)
+    max_drift: float | None = option(
+        "Stay staged if a table's rows move more than this share of their norm.", "X", float
+    )
+    keep: int | None = option("Afterwards, prune all but the newest N versions.", "N", int)
+    max_mb_per_s: float | None = option("Write to the store no faster than this.", "X", float)
+
+    def __post_init__(self) -> None:
+        values = vars(self)
+        parse_rules(values.get("dtype"), "--dtype", DTYPES)
+        for name, choices in CHOICES.items():
+            if values.get(name) not in (None, *choices):
+                raise OptionError(f"{flag(name)} takes {'|'.join(choices)}, not {values[name]!r}")
+        for name in ("keep", "max_mb_per_s", "workers"):
+            if values.get(name) is not None and not values[name] > 0:
+                raise OptionError(f"{flag(name)} must be above 0, not {values[name]}")
+        if not 0 <= (self.max_row_drop or 0) <= 1:
+            raise OptionError(f"--max-row-drop is a share from 0 to 1 (0.05 for 5%), not {self.max_row_drop}")
+        if not (self.max_drift or 0) >= 0:
+            raise OptionError(f"--max-drift cannot be {self.max_drift}")
+        if self.stage and self.label == "live":
+            raise OptionError("--stage keeps a version from going live, so it cannot go with --label live")
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    workers: int | None = option("Processes to use. [default: 2 for large exports]", "N", int)
+    engine: str | None = option("Where the work runs. [default: local]", "local|ray")
+    scratch_dir: str | None = option("Where rows wait to be sorted. With Ray, all nodes must share it.", "DIR")
+
+
+@dataclass(frozen=True)
+class WriteOptions(RunOptions, PublishOptions, ContentOptions):
+    """Those of a DBWriter."""
+
+
+@dataclass(frozen=True)
+class UpdateOptions:
+    delta: bool | None = switch("Write only what differs from the live version.")
+    resume: bool | None = switch("Continue a killed export of the same source.")
+
+
+@dataclass(frozen=True)
+class ExportOptions(ReadOptions, UpdateOptions, WriteOptions, SelectOptions):
+    def inheriting(self, recorded: Mapping[str, Any]) -> ExportOptions:
+        """With the content options that were not given taken from an earlier export."""
+        known = {field.name for field in fields(self)} - {"format"}
+        return replace(self, **{k: v for k, v in recorded.items() if k in known and getattr(self, k) is None})
+
+
+def deciding_content(options: WriteOptions) -> dict[str, Any]:
+    """The given options that decide what is stored, as the manifest records them."""
+    names = (field.name for group in (SelectOptions, ContentOptions, ReadOptions) for field in fields(group))
+    given = {name: getattr(options, name, None) for name in names}
+    return {name: _plain(value) for name, value in given.items() if value is not None and value is not False}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return [f"{glob}={choice}" for glob, choice in parse_rules(value, "")]
+    return value if isinstance(value, str | int | float) else as_list(value)
