@@ -1,1 +1,49 @@
 """Export checkpoints to LMDB, RocksDB or Redis, and look their embeddings up."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from kvexport.errors import CheckpointError, ConflictError, NotFoundError, StoreError
+
+if TYPE_CHECKING:
+    from kvexport.reading.snapshot import Rows, Snapshot
+    from kvexport.server.client import AsyncClient, Client
+    from kvexport.store import Store, export, open_store
+    from kvexport.writing.dbwriter import DBWriter
+    from kvexport.writing.report import Report
+
+__version__ = "0.1.0"
+__all__ = [
+    "AsyncClient",
+    "CheckpointError",
+    "Client",
+    "ConflictError",
+    "DBWriter",
+    "NotFoundError",
+    "Report",
+    "Rows",
+    "Snapshot",
+    "Store",
+    "StoreError",
+    "export",
+    "open_store",
+]
+
+# Imported on first use, so that `kvexport --help` starts at once and training code loads no HTTP library.
+_MODULES = {
+    "AsyncClient": "server.client",
+    "Client": "server.client",
+    "DBWriter": "writing.dbwriter",
+    "Report": "writing.report",
+    "Rows": "reading.snapshot",
+    "Snapshot": "reading.snapshot",
+    "Store": "store",
+    "export": "store",
+    "open_store": "store",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'kvexport' has no attribute {name!r}")
+    return getattr(import_module(f"kvexport.{_MODULES[name]}"), name)

@@ -1,0 +1,214 @@
+"""The Python API: a store, and all that can be done with its models."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kvexport.backends.connect import DEFAULT_TIMEOUT, open_backend
+from kvexport.errors import NotFoundError
+from kvexport.layout.catalog import LIVE, Model, is_name
+from kvexport.lifecycle import cleanup, diff, labels
+from kvexport.lifecycle.copy import copy_version
+from kvexport.lifecycle.verify import Verdict, verify
+from kvexport.lifecycle.watch import Watcher
+from kvexport.options import ExportOptions, PublishOptions, WriteOptions, flag
+from kvexport.reading.history import ModelInfo, model_info
+from kvexport.reading.library import Library
+from kvexport.writing import jobs
+from kvexport.writing.commit import Commit, Origin, scratch_root
+from kvexport.writing.dbwriter import DBWriter
+from kvexport.writing.engines import start_engine
+from kvexport.writing.exporting import default_model_name, export_checkpoint
+from kvexport.writing.lease import Lease
+
+if TYPE_CHECKING:
+    from kvexport.reading.snapshot import Snapshot
+    from kvexport.writing.report import Report
+    from kvexport.writing.stages import Progress
+
+PathLike = str | os.PathLike[str]
+
+
+def open_store(url: PathLike | None = None, *, timeout: float = DEFAULT_TIMEOUT) -> Store:
+    """Without a URL: $KVEXPORT_STORE, else LMDB in ./kvexport-data. Nothing is read or created until it is needed."""
+    return Store(url, timeout=timeout)
+
+
+def export(source: PathLike, *, store: PathLike | None = None, model: str | None = None, **options: Any) -> Report:
+    """Export a checkpoint as a new version. Each flag of `kvexport export` is a keyword: `with_optimizer=True`."""
+    with open_store(store) as opened:
+        return opened.export(source, model, **options)
+
+
+class Store:
+    """Safe to share between threads. A `version` is a number or a label."""
+
+    def __init__(self, url: PathLike | None, *, timeout: float) -> None:
+        given = os.fspath(url or os.environ.get("KVEXPORT_STORE") or "")
+        self._backend = open_backend(given, timeout=timeout)
+        self._library = Library()
+        self.location = self._backend.location
+        self.remote = self._backend.remote
+        self._url = given if self.remote else self.location  # For workers, whose directory may be another.
+
+    def __enter__(self) -> Store:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Store {self.location}>"
+
+    def close(self) -> None:
+        self._library.close()
+        self._backend.close()
+
+    def models(self) -> list[str]:
+        names = sorted({*self._backend.models(), *self._library.models_seen})
+        return [name for name in names if self._library.catalog(self._existing(name)).versions]
+
+    def history(self, model: str) -> ModelInfo:
+        found = self._existing(model)
+        return model_info(model, found.require(self._library.catalog(found)))
+
+    def snapshot(self, model: str, version: int | str | None = None) -> Snapshot:
+        """The live version by default. It reads the catalog each time; the snapshot itself never changes."""
+        return self._library.snapshot(self._existing(model), LIVE if version is None else version)
+
+    def export(
+        self, source: PathLike, model: str | None = None, *, progress: Progress | None = None, **options: Any
+    ) -> Report:
+        path = os.fspath(source)
+        target = Model(self._backend, default_model_name(path) if model is None else model)
+        return export_checkpoint(self._url, target, path, ExportOptions(**options), progress)
+
+    def watcher(self, directory: PathLike, model: str | None = None, **options: Any) -> Watcher:
+        """Each `look()` of the result exports the checkpoints in the directory that have become complete."""
+        path = os.fspath(directory)
+        target = Model(self._backend, default_model_name(path) if model is None else model)
+        return Watcher(target, path, ExportOptions(**options), lambda found: self.export(found, target.name, **options))
+
+    def writer(
+        self,
+        model: str,
+        base: int | str | None = None,
+        *,
+        source: str | None = None,
+        step: int | None = None,
+        job: str | None = None,
+        part: int | None = None,
+        parts: int | None = None,
+        **options: Any,
+    ) -> DBWriter:
+        """A new version; with a `base`, a delta over that one. `source` and `step` go into the history.
+
+        With a `job`, the writer is number `part` of `parts` that make one version together, which `commit` publishes.
+        """
+        target, chosen = Model(self._backend, model), WriteOptions(**options)
+        root = scratch_root(target, chosen, shared=job is not None or chosen.engine == "ray")
+        if (job, part, parts) == (None, None, None):
+            lease = Lease.begin(target, base, None, root)
+        elif not job or part is None or parts is None or not 0 <= part < parts:
+            raise ValueError(f"a job's writer needs job, parts, and a part from 0 to parts - 1, not {part} of {parts}")
+        elif late := sorted(options.keys() - {"scratch_dir", "max_mb_per_s"}):
+            raise ValueError(f"give {', '.join(map(flag, late))} to the job's commit, not to its writers")
+        else:
+            lease = Lease.join(target, job, parts, base, root)
+        return DBWriter(Commit(self._url, lease, chosen), _origin(source, step), part)
+
+    def commit(
+        self, model: str, job: str, *, source: str | None = None, step: int | None = None, **options: Any
+    ) -> Report:
+        """Publish a job's parts as one version. If it fails, the parts stay, so that some can be written again."""
+        chosen = WriteOptions(**options)
+        commit = Commit(self._url, Lease.of_job(self._existing(model), job), chosen)
+        try:
+            part = jobs.gather(commit)
+            with start_engine(chosen, 0) as engine:
+                return commit.finish(part, engine, _origin(source, step), patch=True)
+        finally:
+            commit.lease.release()
+
+    def discard(self, model: str, job: str) -> None:
+        """Free the parts of a job that will not be committed."""
+        lease = Lease.of_job(self._existing(model), job)
+        lease.release()
+        cleanup.discard(lease.model, lease.export, lease.pending)
+
+    def promote(self, model: str, version: int | str, label: str = LIVE) -> int:
+        """Point a label at a version. Promoting to live lifts a hold."""
+        return labels.promote(self._existing(model), version, label)
+
+    def rollback(self, model: str, *, hold: bool = False) -> int:
+        """Back to the version that was live before. With `hold`, exports stay staged until someone promotes."""
+        return labels.rollback(self._existing(model), hold=hold)
+
+    def unlabel(self, model: str, label: str) -> None:
+        labels.remove_label(self._existing(model), label)
+
+    def prune(self, model: str, keep: int) -> list[int]:
+        """Free all but the newest `keep` versions and the labelled ones. Returns the numbers that went."""
+        return cleanup.prune(self._existing(model), keep)
+
+    def delete(self, model: str, version: int | None = None) -> list[int]:
+        """A whole model, or one version that has no label. Returns the numbers that went."""
+        found = self._existing(model)
+        return cleanup.delete_model(found) if version is None else [cleanup.delete_version(found, version)]
+
+    def verify(
+        self,
+        model: str,
+        version: int | str = LIVE,
+        *,
+        against: PathLike | None = None,
+        progress: Progress | None = None,
+        **options: Any,
+    ) -> Verdict:
+        """Reread a version against its digests and, if given, a checkpoint read with the export's own options."""
+        found = self._existing(model)
+        source = None if against is None else os.fspath(against)
+        return verify(found, found.version(found.catalog(), version), source, ExportOptions(**options), progress)
+
+    def diff(self, model: str, old: int | str | None = None, new: int | str = LIVE) -> diff.Diff:
+        """Without `old`, from the version stored before `new`."""
+        after = self.snapshot(model, new)
+        earlier = [info.version for info in self.history(model).versions if info.version < after.version]
+        if old is None and not earlier:
+            raise NotFoundError(f"{model!r} has no version before {after.version} to compare it with", "version")
+        return diff.diff(self.snapshot(model, earlier[-1] if old is None else old), after)
+
+    def copy(
+        self,
+        model: str,
+        to: Store,
+        version: int | str = LIVE,
+        *,
+        as_model: str | None = None,
+        progress: Progress | None = None,
+        **options: Any,
+    ) -> Report:
+        """Make a version the next one of a model in another store, as an export would."""
+        found, chosen = self._existing(model), WriteOptions(**vars(PublishOptions(**options)))
+        wanted = found.version(found.catalog(), version)
+        lease = Lease.begin(Model(to._backend, as_model or model), None, None, None)
+        return copy_version(found, wanted, Commit(to._url, lease, chosen, progress))
+
+    def restore(self, model: str, out: PathLike, version: int | str = LIVE, *, format: str | None = None) -> None:
+        """Write a version as safetensors or Parquet, which can be exported again."""
+        from kvexport.lifecycle.restore import restore
+
+        restore(self.snapshot(model, version), Path(out), format)
+
+    def _existing(self, name: str) -> Model:
+        if not is_name(name):
+            raise NotFoundError(
+                f"there is no model {name!r:.140}: a name is letters, digits, '.', '_' and '-'", "model"
+            )
+        return Model(self._backend, name)
+
+
+def _origin(source: str | None, step: int | None) -> Origin:
+    return Origin(None if source is None else str(source), None if step is None else int(step))
