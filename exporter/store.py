@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvexport.backends.connect import DEFAULT_TIMEOUT, open_backend
-from kvexport.errors import NotFoundError
+from kvexport.errors import NotFoundError, OptionError
 from kvexport.layout.catalog import LIVE, Model, is_name
 from kvexport.lifecycle import cleanup, diff, labels
 from kvexport.lifecycle.copy import copy_version
 from kvexport.lifecycle.verify import Verdict, verify
 from kvexport.lifecycle.watch import Watcher
 from kvexport.options import ExportOptions, PublishOptions, WriteOptions, flag
+from kvexport.reading.cache import Cache, CacheStats
 from kvexport.reading.history import ModelInfo, model_info
 from kvexport.reading.library import Library
 from kvexport.writing import jobs
@@ -31,9 +32,14 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 
-def open_store(url: PathLike | None = None, *, timeout: float = DEFAULT_TIMEOUT) -> Store:
-    """Without a URL: $KVEXPORT_STORE, else LMDB in ./kvexport-data. Nothing is read or created until it is needed."""
-    return Store(url, timeout=timeout)
+def open_store(
+    url: PathLike | None = None, *, cache_mb: float | None = None, timeout: float = DEFAULT_TIMEOUT
+) -> Store:
+    """Without a URL: $KVEXPORT_STORE, else LMDB in ./kvexport-data. Nothing is read or created until it is needed.
+
+    `cache_mb` keeps up to that many MiB of rows in memory. A read from Redis fails after `timeout` seconds.
+    """
+    return Store(url, cache_mb=cache_mb, timeout=timeout)
 
 
 def export(source: PathLike, *, store: PathLike | None = None, model: str | None = None, **options: Any) -> Report:
@@ -45,13 +51,15 @@ def export(source: PathLike, *, store: PathLike | None = None, model: str | None
 class Store:
     """Safe to share between threads. A `version` is a number or a label."""
 
-    def __init__(self, url: PathLike | None, *, timeout: float) -> None:
+    def __init__(self, url: PathLike | None, *, cache_mb: float | None, timeout: float) -> None:
+        if not (cache_mb or 0) >= 0:
+            raise OptionError(f"--cache-mb cannot be {cache_mb}")
         given = os.fspath(url or os.environ.get("KVEXPORT_STORE") or "")
         self._backend = open_backend(given, timeout=timeout)
-        self._library = Library()
         self.location = self._backend.location
         self.remote = self._backend.remote
         self._url = given if self.remote else self.location  # For workers, whose directory may be another.
+        self._library = Library(Cache(self._url, int(cache_mb * (1 << 20))) if cache_mb else None)
 
     def __enter__(self) -> Store:
         return self
@@ -65,6 +73,9 @@ class Store:
     def close(self) -> None:
         self._library.close()
         self._backend.close()
+
+    def cache_stats(self) -> CacheStats | None:
+        return self._library.cache.stats() if self._library.cache else None
 
     def models(self) -> list[str]:
         names = sorted({*self._backend.models(), *self._library.models_seen})

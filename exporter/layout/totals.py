@@ -82,8 +82,8 @@ def _mix(words: Array) -> Array:
     words = words + np.uint64(0x9E3779B97F4A7C15)
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    words ^= words >> np.uint64(31)
-    return words
+    mixed: Array = words ^ (words >> np.uint64(31))
+    return mixed
 
 
 def _norms(rows: Array) -> tuple[int, tuple[tuple[int, int], ...]]:
