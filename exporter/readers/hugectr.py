@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from kvexport.dtypes import DType, key_type_of
-from kvexport.errors import CheckpointError
+from kvexport.errors import CheckpointError, OptionError
 from kvexport.readers.arrays import RawArray, table_stream
 from kvexport.readers.checkpoint import BLOCK_BYTES, Checkpoint, Table
 from kvexport.readers.files import Location
@@ -158,6 +158,8 @@ class _Reader:
     ) -> Table:
         self.files += [keys.file, file]
         if dim is None and (stated := _stated(self.options.dim, "--dim", names)):
+            if not stated.isdecimal():
+                raise OptionError(f"--dim takes [GLOB=]N, not {stated!r}")
             dim = int(stated)
         size = file.size - start
         if dim is None:

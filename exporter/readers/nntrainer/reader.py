@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import PurePosixPath, PureWindowsPath
 
-from kvexport.errors import CheckpointError
+from kvexport.errors import CheckpointError, OptionError
 from kvexport.readers.arrays import RawArray, tensor_stream
 from kvexport.readers.checkpoint import Checkpoint, Tensor
 from kvexport.readers.files import Location
@@ -26,7 +26,7 @@ def recognise(source: Location) -> bool:
 
 def read(source: Location, options: ReadOptions) -> Checkpoint:
     if options.shared_weights not in (None, "first", "last"):
-        raise ValueError(f"--shared-weights takes first or last, not {options.shared_weights!r}")
+        raise OptionError(f"--shared-weights takes first or last, not {options.shared_weights!r}")
     warnings: list[str] = []
     pairs = _pairs(source, options, warnings)
     found: dict[tuple[Location, Contents], Description] = {}

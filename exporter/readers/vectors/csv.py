@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from statistics import multimode
 
-from kvexport.errors import CheckpointError
+from kvexport.errors import CheckpointError, OptionError
 from kvexport.readers.checkpoint import Checkpoint, KeyedRows, Stream, Table
 from kvexport.readers.files import Location
 from kvexport.readers.options import ReadOptions
@@ -36,7 +36,7 @@ def recognise(source: Location) -> bool:
 def read(source: Location, options: ReadOptions) -> Checkpoint:
     text, name = TextFile(source, options.encoding), table_name(source)
     if options.header not in (None, "yes", "no"):
-        raise ValueError(f"--header takes yes or no, not {options.header!r}")
+        raise OptionError(f"--header takes yes or no, not {options.header!r}")
     layout = find_layout(text.sample, options.header == "yes" if options.header else None)
     if layout is None or not layout.rows:
         raise CheckpointError(f"{source} has no rows of a key and numbers, parted by commas, tabs, semicolons or bars")

@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from statistics import median_high, multimode
 
 from kvexport.readers.vectors.columns import Column, Kind, is_key_name
 from kvexport.readers.vectors.csv_records import records
 from kvexport.readers.vectors.syntax import INTEGER, NUMBER, is_list
+from kvexport.readers.vectors.text import SAMPLE_ROWS
 
 DELIMITERS = "\t;|,"  # In order of preference: a comma may also be a decimal mark, or part a list.
 
@@ -61,7 +63,7 @@ def _plausibility(layout: Layout) -> tuple[bool, bool]:
 def _layout(sample: Sequence[str], delimiter: str, has_header: bool | None) -> Layout | None:
     found: list[Record] = []
     with suppress(csv.Error):  # The sample may end within quotes.
-        found.extend([cell.strip() for cell in record] for record in records(sample, delimiter))
+        found.extend([cell.strip() for cell in record] for record in islice(records(sample, delimiter), SAMPLE_ROWS))
     rows = [record for record in found if _holds_vector(record)]
     if not rows:
         return None

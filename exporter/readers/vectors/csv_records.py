@@ -23,8 +23,11 @@ def records(lines: Iterable[str], delimiter: str, width: int = 0, cuts: int = -1
             line = bare_list.sub(lambda found: f'"{found[1]}"' if delimiter in found[1] else found[0], line)
         if not line.lstrip(delimiter + ' \t"'):
             continue
-        if '"' not in line:
+        before, quote, after = line.partition('"')
+        if not quote:
             yield line.split(delimiter, cuts)
+        elif before.endswith(delimiter) and after.endswith('"') and '"' not in after[:-1]:
+            yield [*before.split(delimiter)[:-1], after[:-1]]  # The usual id,"[...]", several times faster.
         elif _has_stray_quote(line, delimiter, width):
             yield line.split(delimiter)
         else:

@@ -14,11 +14,12 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import BinaryIO, NamedTuple, TextIO, cast
 
-from kvexport.errors import CheckpointError
+from kvexport.errors import CheckpointError, OptionError
 from kvexport.readers.files import Location
 
 MAX_LINE = 4 << 20  # Characters.
-SAMPLE_LINES = 200
+SAMPLE_ROWS = 200
+SAMPLE_LINES = 2000  # NumPy prints a row over hundreds of lines.
 SAMPLE_CHARACTERS = 256 << 10
 CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -72,15 +73,8 @@ def check_encoding(name: str) -> str:
     try:
         "a".encode(name)
     except LookupError:
-        raise CheckpointError(f"--encoding {name!r} is not an encoding; try utf-8, cp1252 or utf-16") from None
+        raise OptionError(f"--encoding {name!r} is not an encoding; try utf-8, cp1252 or utf-16") from None
     return name
-
-
-def undecodable(where: str, key: str) -> CheckpointError:
-    return CheckpointError(
-        f"{where}: the key {quoted(key)} is not UTF-8. Pass --encoding with the file's own, such as cp1252, "
-        "or --encoding utf-8 to keep such keys byte for byte"
-    )
 
 
 class Mark(NamedTuple):
@@ -159,7 +153,10 @@ class TextFile:
 
     def key_bytes(self, key: str, line: int) -> bytes:
         if not key.isascii() and not self.stated_encoding and _UNDECODED.search(key):
-            raise undecodable(self.at(line), key)
+            raise CheckpointError(
+                f"{self.at(line)}: the key {quoted(key)} is not UTF-8. Pass --encoding with the file's own, "
+                "such as cp1252, or --encoding utf-8 to keep such keys byte for byte"
+            )
         return key.encode(errors="surrogateescape")
 
     def at(self, line: int) -> str:

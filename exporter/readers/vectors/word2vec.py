@@ -16,10 +16,20 @@ from kvexport.readers.options import ReadOptions
 from kvexport.readers.vectors.keys import KeyParser, stated_key_type
 from kvexport.readers.vectors.numbers import RowParser, TextRow, value_dtype
 from kvexport.readers.vectors.syntax import INTEGER, NUMBER
-from kvexport.readers.vectors.text import TextFile, is_gzipped, quoted, stored_size, table_name, unzipped_head
+from kvexport.readers.vectors.text import (
+    SAMPLE_ROWS,
+    TextFile,
+    is_gzipped,
+    quoted,
+    stored_size,
+    table_name,
+    unzipped_head,
+)
 
 HEADER = re.compile(r"[ \t]*([0-9]{1,12})[ \t]+([1-9][0-9]{0,5})[ \t\r]*")
 _TOKEN = re.compile(r"[^ \t]+")  # Not str.split: a word may hold a non-breaking space.
+# A CSV cell that NumPy printed over several lines. Those that follow it look like words and numbers.
+_WRAPPED_CELL = re.compile(r'(?:^|[,;|\t] ?)"\[+ *-?[0-9]')
 _COUNTED_BYTES = 4 << 20
 
 
@@ -31,7 +41,7 @@ class Layout(NamedTuple):
 
 
 def recognise(source: Location) -> bool:
-    sample = TextFile(source).sample
+    sample = TextFile(source).sample[:SAMPLE_ROWS]
     layout = _layout(sample)
     if layout is None:
         return False
@@ -42,15 +52,16 @@ def recognise(source: Location) -> bool:
         return layout.dim > 1 or "\t" not in sample[layout.skip - 1]
     words = [" ".join(_TOKEN.findall(line)[: -layout.dim]) for line in full]
     delimited = all("\t" in line.strip() for line in full) or any(all(d in word for word in words) for d in ",;|")
-    return layout.dim > 1 and len(full) * 2 > len(lines) and not delimited
+    wrapped = any(map(_WRAPPED_CELL.search, sample))
+    return layout.dim > 1 and len(full) * 2 > len(lines) and not delimited and not wrapped
 
 
 def read(source: Location, options: ReadOptions) -> Checkpoint:
     text, name = TextFile(source, options.encoding), table_name(source)
-    layout = _layout(text.sample)
+    layout = _layout(text.sample[:SAMPLE_ROWS])
     if layout is None:
         raise CheckpointError(f"{source} has no lines that hold a word and then numbers")
-    words = [row.key for row in _rows(text, layout, len(text.sample))]
+    words = [row.key for row in _rows(text, layout, SAMPLE_ROWS)]
     if layout.rows is None and all(map(_is_fraction, words)):
         raise CheckpointError(f"{source} has numbers but no words; put a key before each row, or save it as .npy")
     keys = KeyParser(text, stated_key_type(options, name) or "string")

@@ -1,6 +1,9 @@
+import csv
 import gzip
+import io
 import subprocess
 import sys
+from itertools import product
 
 import numpy as np
 import pytest
@@ -163,3 +166,24 @@ def test_text_needs_no_pyarrow_and_parquet_says_how_to_get_it(tmp_path):
     result = subprocess.run([sys.executable, "-c", script, *paths], capture_output=True, text=True)
     assert result.stdout == "delimited text\n"
     assert "pip install 'kvexport[parquet]'" in result.stderr
+
+
+@pytest.mark.parametrize("dim", [8, 13, 20, 1000])
+def test_numpy_prints_over_any_number_of_lines_are_read(tmp_path, dim):
+    vector = (np.arange(dim) - 3) * 2.0**-9
+    path = saved(tmp_path, "id,vector\n" + "".join(f'{key},"{vector}"\n' for key in range(12)))
+    assert rows_of(path) == [(key, pytest.approx(vector.tolist(), abs=1e-7)) for key in range(12)]
+
+
+@pytest.mark.parametrize("form", [np.ndarray.tolist, lambda v: [str(v)], lambda v: [repr(v)], lambda v: [str(list(v))]])
+def test_what_the_csv_module_writes_comes_back(tmp_path, form):
+    random = np.random.default_rng(0)
+    for dim, rows, key, titled, delimiter in product([1, 2, 13], [1, 5], [int, "k {}".format], [0, 1], ",\t;"):
+        vectors = (random.integers(-999, 999, (rows, dim)) / 32 + 1 / 64).astype(np.float32)
+        header = ["name", *(f"d{n}" for n in range(len(form(vectors[0]))))]
+        text = io.StringIO()
+        csv.writer(text, delimiter=delimiter).writerows(
+            [header] * titled + [[key(n), *form(vector)] for n, vector in enumerate(vectors)]
+        )
+        keys = [n if key is int else key(n).encode() for n in range(rows)]
+        assert rows_of(saved(tmp_path, text.getvalue())) == list(zip(keys, vectors.tolist(), strict=True))

@@ -117,3 +117,9 @@ def test_page_checksums_are_checked(tmp_path):
     path = write(tmp_path / "t.parquet", {"id": [1, 2], "v": VECTORS}, write_page_checksum=True, compression="none")
     path.write_bytes(path.read_bytes().replace(np.float64(2.5).tobytes(), np.float64(9.5).tobytes()))
     assert_refused(path, "checksum")
+
+
+def test_single_value_columns_are_joined_across_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet_table, "BLOCK_BYTES", 1000)
+    columns = {"id": range(300), "x": np.arange(300, dtype=np.float32), "y": -np.arange(300, dtype=np.int16)}
+    assert rows_of(write(tmp_path / "t.parquet", columns, row_group_size=70)) == [(n, [n, -n]) for n in range(300)]

@@ -3,6 +3,7 @@ import gzip
 import numpy as np
 import pytest
 
+import kvexport
 from tests.readers.loading import assert_refused, opened
 from tests.readers.vectors.tables import rows_of, saved, warnings_of
 
@@ -91,7 +92,7 @@ def test_words_cut_within_a_character_can_be_kept(tmp_path):
         ("cat 0.5 1.5\n" + GLOVE, "line 1.*has 2 values"),
         ("cat 0.5 1.5 oops\n" + GLOVE, "line 1.*'oops'"),
         ("0.5 1.5 2.5\n3.5 4.5 5.5\n", "no words"),
-        (binary([(b"long word"[:4] * 9, [1.0, 2.0])] * 2)[:-1], "only 1 are whole"),
+        (binary([(b"word" * 9, [1.0, 2.0])] * 2)[:-1], "only 1 are whole"),
         (binary([(b"a", [1.0, 2.0])] * 3, count=2), "goes on after"),
         (binary([(b"new york", [1.0, 2.0]), (b"b", [1.0, 2.0])]), "holds a space"),
     ],
@@ -99,3 +100,10 @@ def test_words_cut_within_a_character_can_be_kept(tmp_path):
 )
 def test_bad_input_is_refused(tmp_path, content, message):
     assert_refused(saved(tmp_path, content), message)
+
+
+@pytest.mark.parametrize("content", ["a 1.0 2.0\na 3.0 4.0\n", binary([(b"a", [1, 2]), (b"a", [3, 4])])])
+def test_a_repeated_word_keeps_its_first_vector(tmp_path, lmdb_url, content):
+    kvexport.export(saved(tmp_path, content), store=lmdb_url, model="words")
+    with kvexport.open_store(lmdb_url) as store:
+        assert store.snapshot("words").lookup("table", ["a"]).vectors.tolist() == [[1, 2]]
