@@ -31,8 +31,6 @@ class Header(NamedTuple):
 
 
 def read_header(file: Location) -> Header:
-    if file.head(24) == b"version https://git-lfs.":
-        raise CheckpointError(f"{file} is a Git LFS pointer, not the weights; run `git lfs pull`")
     file.require(0, 8, "the header's length")
     size = int.from_bytes(file.read(0, 8), "little")
     file.require(8, size, "the header")

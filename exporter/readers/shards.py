@@ -39,12 +39,17 @@ class ShardedFormat:
             return self._read_directory(source)
         if source.name.endswith(".json"):
             return self._read_index(source)
-        checkpoint = self.read_file(source)
+        checkpoint = self._read_file(source)
         if (number := SHARD_NUMBER.search(source.name)) and int(number[2]) > 1:
             checkpoint.warnings.append(
                 f"{source.name} is one of {int(number[2])} shards; pass its directory to export the whole model"
             )
         return checkpoint
+
+    def _read_file(self, file: Location) -> Checkpoint:
+        if file.head(24) == b"version https://git-lfs.":
+            raise CheckpointError(f"{file} is a Git LFS pointer, not the weights; run `git lfs pull`")
+        return self.read_file(file)
 
     def _models(self, directory: Location) -> dict[str, list[Location]]:
         """The files of each model, under the name that it would have unsharded."""
@@ -72,7 +77,7 @@ class ShardedFormat:
             checkpoint = self._read_index(by_name[name + INDEX_SUFFIX])
         else:
             _require_all_shards(files)
-            checkpoint = merged([self.read_file(file) for file in files])
+            checkpoint = merged([self._read_file(file) for file in files])
         read = {file.name for file in checkpoint.files}
         others = [f.name for f in directory.children() if f.name not in read and OTHER_CHECKPOINT.fullmatch(f.name)]
         if others:
@@ -81,7 +86,7 @@ class ShardedFormat:
 
     def _read_index(self, index: Location) -> Checkpoint:
         homes = weight_map(index)
-        shards = {name: self.read_file(shard_of(index, name)) for name in _shard_names(index)}
+        shards = {name: self._read_file(shard_of(index, name)) for name in _shard_names(index)}
         held = {(name, entry.name) for name, shard in shards.items() for entry in shard.entries}
         for tensor, name in homes.items():
             if (name, tensor) not in held:

@@ -68,11 +68,12 @@ class View:
         return self.offset + _extent(self.shape, self.strides, self.stored_dtype.itemsize)
 
     @property
-    def in_order(self) -> bool:
-        return _is_row_major(self.shape, self.strides, self.stored_dtype.itemsize)
+    def _needs_copy(self) -> bool:
+        in_order = not self.nbytes or _is_row_major(self.shape, self.strides, self.stored_dtype.itemsize)
+        return not (in_order or self.span.seeks_cheaply)
 
     def stream(self) -> Stream[Slice]:
-        if self.span.deflated:
+        if self.span.deflated or self._needs_copy:
             return Stream(self.rows, self.read)
         return Stream(self.rows, self.read, self.read_range, None if self.span.crc is None else self.span.check)
 
@@ -88,7 +89,7 @@ class View:
         row = math.prod(self.shape[1:])
         element_bytes = self.stored_dtype.itemsize + (STRING_OVERHEAD if self.dtype == STRING else 0)
         with ExitStack() as stack:
-            if self.nbytes and not (self.in_order or self.span.seeks_cheaply):
+            if self._needs_copy:
                 read = stack.enter_context(self.span.local_copy(read, self.offset, self.end))
             for box in boxes_of(self.shape, start * row, stop * row, max(1, BLOCK_BYTES // element_bytes)):
                 yield Slice(box.start, self._decode(self._gather(read, box)))

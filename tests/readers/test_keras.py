@@ -77,3 +77,12 @@ def test_a_missing_shard_is_refused(tmp_path):
 def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     assert_refused(CORPUS / "keras3_weights/model", r"pip install 'kvexport\[keras\]'")
+
+
+def test_a_file_that_traps_the_hdf5_library_is_refused(tmp_path):
+    path = copy_of("keras3_weights", tmp_path) / "model.weights.h5"
+    data = bytearray(path.read_bytes())
+    first_object = data.index(b"GCOL") + 16
+    data[first_object : first_object + 16] = bytes(16)  # Some releases loop for ever on a heap object of no size.
+    path.write_bytes(data)
+    assert_refused(path, "cannot be read as HDF5")

@@ -15,6 +15,7 @@ from werkzeug.serving import make_server
 from werkzeug.utils import send_file
 from werkzeug.wrappers import Response
 
+import kvexport
 from kvexport.errors import CheckpointError
 from kvexport.readers.files import Location
 from tests.readers.loading import CORPUS, assert_refused, assert_same, load, opened, source_of
@@ -82,6 +83,13 @@ def test_s3_gives_what_the_disk_does(s3, case):
     s3.client.put(str(CORPUS / case), f"runs/{case}", recursive=True)
     source, options = source_of(case)
     assert_same(load(f"s3://runs/{case}/{source}", **options), load(CORPUS / case / source, **options))
+
+
+def test_an_export_from_s3(s3, lmdb_url):
+    s3.client.pipe("runs/export/item_vectors.npy", npy(np.asfortranarray(MATRIX)))
+    kvexport.export("s3://runs/export", store=lmdb_url, model="items", workers=1)
+    with kvexport.open_store(lmdb_url) as store:
+        assert np.array_equal(store.snapshot("items").tensor("item_vectors"), MATRIX)
 
 
 def test_a_range_of_rows_fetches_only_those(s3):

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import kvexport
 from tests.readers.loading import CORPUS, assert_refused, assert_same, contents, copy_of, in_halves, load, opened
 
 FLOATS = np.arange(6, dtype=np.float32)
@@ -66,7 +67,7 @@ def test_a_tangle_without_tensors_is_passed_over(archive, bystander):
     [
         (tensor() + DOUBLINGS, "too many paths"),
         (tensor() + b"\x85" * 5000, "more than 100 deep"),
-        (b"\x8e" + (1 << 60).to_bytes(8, "little"), "past the limit"),
+        (b"\x8e" + (1 << 60).to_bytes(8, "little"), "claims 1152921504606846976 bytes"),
         (b"\x82\1", "EXT1 is unsupported"),
         (b"R", "damaged pickle"),
         (tensor(offset=1), "takes bytes 4 to 28"),
@@ -131,3 +132,12 @@ def test_metadata_cannot_lead_out_of_its_directory(tmp_path):
     metadata = directory / ".metadata"
     metadata.write_bytes(metadata.read_bytes().replace(b"__1_0.distcp", b"../_0.distcp"))
     assert_refused(directory, "outside its directory")
+
+
+def test_what_cannot_be_read_can_be_excluded(archive, lmdb_url):
+    path = archive(mapping(("w", tensor()), ("graph", b"ctorch._utils\n_rebuild_sparse_tensor\n)R")))
+    with pytest.raises(kvexport.CheckpointError, match="--exclude 'graph'"):
+        kvexport.export(path, store=lmdb_url)
+    kvexport.export(path, store=lmdb_url, model="m", exclude="graph")
+    with kvexport.open_store(lmdb_url) as store:
+        assert list(store.snapshot("m").tensors) == ["w"]

@@ -6,6 +6,7 @@ and hashing a deeply nested key hangs or crashes it.
 
 from __future__ import annotations
 
+import os
 import pickletools
 from dataclasses import dataclass
 from typing import IO, Any, cast
@@ -193,8 +194,12 @@ class _Limited:
 
     def __init__(self, file: IO[bytes], where: str) -> None:
         self._file, self._where, self._left = file, where, MAX_BYTES
+        self._file_size = file.seek(0, os.SEEK_END)
+        file.seek(0)
 
     def read(self, size: int) -> bytes:
+        if size > self._file_size:
+            raise ValueError(f"it claims {size} bytes of {self._file_size}")
         self._left -= size
         if self._left < 0:
             raise _too_large(self._where, f"{MAX_BYTES} bytes")
