@@ -1,0 +1,1 @@
+"""kvexport beside its peers, on the same data in one run: `python -m benchmarks --help`."""

@@ -1,0 +1,40 @@
+"""The headline ratios as one chart."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from benchmarks.results import Result, figure
+
+_COLOURS = {"met": "#2a6fbb", "MISSED": "#e08a2e", "": "#9aa5b1"}
+
+
+def draw(results: Sequence[Result], path: Path) -> None:
+    shown = sorted((result for result in results if result.headline), key=lambda result: result.value)
+    if not shown:
+        return
+    canvas = Figure(figsize=(9, 1.3 + 0.32 * len(shown)), layout="constrained")
+    canvas.suptitle("kvexport's speed as a multiple of each peer's", fontweight="bold")
+    axes = canvas.subplots()
+    labels = [f"{result.measure}  vs  {result.against}" for result in shown]
+    ratios = [result.value for result in shown]
+    colours = [_COLOURS[result.verdict] for result in shown]
+    axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, height=0.65, color=colours)
+    for row, result in enumerate(shown):
+        end = max(result.value, result.at_least or 1, 1)
+        axes.annotate(f"{figure(result.value)}x", (end, row), (5, 0), textcoords="offset points", va="center")
+        if result.at_least:
+            axes.vlines(result.at_least, row - 0.4, row + 0.4, color="black")
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.set_xscale("log")
+    axes.set_xlim(min(0.6, ratios[0] / 1.2), 3 * max(ratios[-1], *(result.at_least or 1 for result in shown)))
+    axes.set_xlabel("Log scale. A black mark is the target; orange misses it.")
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.tick_params(which="minor", labelbottom=False)
+    axes.tick_params(axis="y", length=0)
+    axes.margins(y=0.02)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    with rc_context({"svg.hashsalt": "kvexport"}):  # The same results give the same file.
+        canvas.savefig(path, metadata={"Date": None})

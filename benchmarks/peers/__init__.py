@@ -1,0 +1,1 @@
+"""What kvexport is measured against, each with its best ordinary settings."""

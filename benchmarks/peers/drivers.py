@@ -1,0 +1,110 @@
+"""Each driver on its own: its bulk call on sorted arrays in memory, and its best batch read."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import lmdb
+import numpy as np
+import redis
+import rocksdict
+
+from benchmarks.harness import path_of
+from benchmarks.workload import Lookup, Workload, encoded
+from kvexport.dtypes import Array
+
+_BATCH_BYTES = 1 << 20
+_HASH_ROWS = 1 << 17  # Redis fills several such hashes a third faster than one large one.
+
+
+def sorted_rows(workload: Workload) -> tuple[Array, Array]:
+    """Keys and vectors as arrays of byte strings, in the order of the keys."""
+    keys = encoded(workload.whole(workload.keys))
+    order = np.argsort(keys.view(f"S{keys.itemsize}"))
+    return keys[order], workload.whole(workload.vectors).view(f"V{4 * workload.dim}").ravel()[order]
+
+
+def _batches(keys: Array, values: Array) -> Iterator[tuple[int, Array, Array]]:
+    step = _BATCH_BYTES // values.itemsize
+    for start in range(0, len(keys), step):
+        yield start, keys[start : start + step], values[start : start + step]
+
+
+def load_lmdb(url: str, keys: Array, values: Array) -> None:
+    with lmdb.open(path_of(url), map_size=1 << 40, sync=False, lock=False) as environment:
+        for _, some_keys, some_values in _batches(keys, values):
+            with environment.begin(write=True) as transaction:
+                transaction.cursor().putmulti(zip(some_keys.tolist(), some_values.tolist(), strict=True), append=True)
+        environment.sync(True)
+
+
+def _rocksdb_options() -> rocksdict.Options:
+    """No compression, and blocks read in place: the quickest that we found for writing and for reading."""
+    blocks, options = rocksdict.BlockBasedOptions(), rocksdict.Options(raw_mode=True)
+    blocks.disable_cache()
+    options.set_allow_mmap_reads(True)
+    options.set_compression_type(rocksdict.DBCompressionType.none())
+    options.set_block_based_table_factory(blocks)
+    return options
+
+
+def load_rocksdb(url: str, keys: Array, values: Array) -> None:
+    file, table = f"{path_of(url)}/load.sst", rocksdict.SstFileWriter(_rocksdb_options())
+    table.open(file)
+    for _, some_keys, some_values in _batches(keys, values):
+        deque(map(table.__setitem__, some_keys.tolist(), some_values.tolist()), maxlen=0)
+    table.finish()  # This syncs the file.
+    ingest = rocksdict.IngestExternalFileOptions()
+    ingest.set_move_files(True)
+    with rocksdict.Rdict(path_of(url), _rocksdb_options()) as database:
+        database.ingest_external_file([file], ingest)
+
+
+def load_redis(url: str, keys: Array, values: Array, hash_rows: int = _HASH_ROWS) -> None:
+    """HSET commands framed by NumPy, all sent before any reply is awaited."""
+    framing = [np.void(text) for text in (b"$%d\r\n" % keys.itemsize, b"\r\n$%d\r\n" % values.itemsize, b"\r\n")]
+    sent = 0
+    with redis.Redis.from_url(url, socket_timeout=None) as client:
+        connection = client.connection_pool.get_connection()
+        for start, some_keys, some_values in _batches(keys, values):
+            before, between, after = (np.broadcast_to(text, len(some_keys)) for text in framing)
+            pairs = np.rec.fromarrays([before, some_keys, between, some_values, after])
+            head = b"*%d\r\n$4\r\nHSET\r\n$9\r\nrows:%04d\r\n" % (2 + 2 * len(pairs), start // hash_rows)
+            connection.send_packed_command([head, pairs.view(np.uint8).data], check_health=False)
+            sent += 1
+        for _ in range(sent):
+            connection.read_response()
+
+
+LOADERS: dict[str, Callable[[str, Array, Array], None]] = {
+    "lmdb": load_lmdb,
+    "rocksdb": load_rocksdb,
+    "redis": load_redis,
+}
+
+
+def as_lookup(get: Callable[[list[bytes]], Any]) -> Lookup:
+    return lambda keys: np.frombuffer(b"".join(get(encoded(keys).tolist())), np.float32).reshape(len(keys), -1)
+
+
+@contextmanager
+def reader(url: str) -> Iterator[Lookup]:
+    """Reads what a loader wrote. It assumes that every key is there."""
+    if url.startswith("lmdb:"):
+        # Mapping `get` is quicker than `getmulti`, and than `buffers=True`.
+        with lmdb.open(path_of(url), readonly=True, lock=False) as environment, environment.begin() as transaction:
+            yield as_lookup(lambda keys: map(transaction.get, keys))
+    elif url.startswith("rocksdb:"):
+        with rocksdict.Rdict(path_of(url), _rocksdb_options()) as database:
+            yield as_lookup(database.get)
+    else:
+        with redis.Redis.from_url(url) as client:
+            hashes = list(client.scan_iter("rows:*"))
+
+            def get(keys: list[bytes]) -> Any:
+                replies = [client.hmget(name, keys) for name in hashes]
+                return replies[0] if len(hashes) == 1 else filter(None, chain(*zip(*replies, strict=True)))
+
+            yield as_lookup(get)

@@ -1,0 +1,17 @@
+"""One module a suite. Its docstring gives the method, and its `run(bench)` yields the results."""
+
+SUITES = (
+    "export",
+    "shapes",
+    "memory",
+    "scale",
+    "space",
+    "lookup",
+    "cache",
+    "http",
+    "latency",
+    "feast",
+    "delta",
+    "cluster",
+    "startup",
+)

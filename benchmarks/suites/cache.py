@@ -1,0 +1,129 @@
+"""The memory tier, with room for the whole table and for a tenth of it.
+
+Lookups are timed as in the lookup suite, once the hit rate is steady. The whole table meets uniformly random keys. The
+tenth meets Zipf keys (exponent 1), beside the same backend without a cache and beside the best hit rate that a tenth of
+the rows can give.
+
+For the swap, a server on Redis, where a miss costs most, takes 256-key requests at half of what wrk gets from it. A
+staged version with other rows is promoted, and the p99 from then on is set against the p99 before. "No cliff" is taken
+as at most twice.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import kvexport
+from benchmarks.harness import BACKENDS, LOOKUP_KEYS, Bench, execute, export_command, lookup_in, lookup_rate
+from benchmarks.load import Traffic
+from benchmarks.peers import drivers
+from benchmarks.results import Result
+from benchmarks.servers import serving
+from benchmarks.workload import MODEL, Lookup, Workload
+from kvexport.dtypes import Array
+from tests.support.redis import wait_until
+
+
+def run(bench: Bench) -> Iterator[Result]:
+    workload = bench.workload
+    with bench.checkpoint(workload) as source:
+        yield from _whole_table(bench, workload, source)
+        for backend in BACKENDS:
+            yield from _tenth(bench, workload, source, backend)
+        yield from _swaps(bench, workload, source)
+
+
+def whole_mb(workload: Workload) -> int:
+    """Room for two versions and their indexes, as a swap needs."""
+    return 16 + 5 * workload.payload // 2 // 2**20
+
+
+def warm_up(bench: Bench, traffic: Traffic, port: int) -> float:
+    """Load a server, while its cache fills, until it gains no more. Returns its requests a second by then."""
+    rates = [traffic.rate(bench, port) for _ in range(3)]
+    while rates[-1] > 1.1 * rates[-2]:
+        rates.append(traffic.rate(bench, port))
+    return rates[-1]
+
+
+def _tenth_mb(workload: Workload) -> int:
+    return max(1, workload.payload // 10 // 2**20)
+
+
+def _hit_rate(store: kvexport.Store, workload: Workload, lookup: Lookup, draw: Callable[..., Array]) -> float:
+    before = store.cache_stats()
+    lookup_rate(workload, lookup, draw=draw)
+    after = store.cache_stats()
+    hits, misses = after.hits - before.hits, after.misses - before.misses
+    return float(hits / (hits + misses))
+
+
+def _within_budget(store: kvexport.Store, case: str) -> Result:
+    stats = store.cache_stats()
+    return Result(f"Cache size, {case}", "MiB", [stats.nbytes / 2**20], "budget", [stats.budget / 2**20], at_most=1)
+
+
+def _whole_table(bench: Bench, workload: Workload, source: Path) -> Iterator[Result]:
+    with (
+        bench.exported("lmdb", source) as url,
+        bench.store("lmdb") as theirs,
+        kvexport.open_store(url, cache_mb=whole_mb(workload)) as store,
+    ):
+        lookup = lookup_in(store.snapshot(MODEL))
+        drivers.load_lmdb(theirs, *drivers.sorted_rows(workload))
+        wait_until(lambda: _hit_rate(store, workload, lookup, Workload.uniform) == 1, "the whole table to be cached")
+        with drivers.reader(theirs) as driver:
+            rate = partial(lookup_rate, workload)
+            rates = bench.race({"ours": partial(rate, lookup), "theirs": partial(rate, driver)})
+        measure, against = f"{LOOKUP_KEYS} keys from memory", "LMDB's batch read"
+        yield Result(measure, "keys/s", rates["ours"], against, rates["theirs"], at_least=5, headline=True)
+        yield _within_budget(store, "whole table")
+
+
+def _tenth(bench: Bench, workload: Workload, source: Path, backend: str) -> Iterator[Result]:
+    with (
+        bench.exported(backend, source) as url,
+        kvexport.open_store(url) as plain,
+        kvexport.open_store(url, cache_mb=_tenth_mb(workload)) as store,
+    ):
+        lookup = lookup_in(store.snapshot(MODEL))
+        hit_rate = partial(_hit_rate, store, workload, lookup, Workload.zipf)
+        history = [hit_rate() for _ in range(6)]
+        while history[-1] > history[-6] + 0.005:
+            history.append(hit_rate())
+        rate = partial(lookup_rate, workload, draw=Workload.zipf)
+        rates = bench.race({"ours": partial(rate, lookup), "plain": partial(rate, lookup_in(plain.snapshot(MODEL)))})
+        best = float(np.mean(workload.zipf(100_000) < workload.rows // 10))
+        case = f"a tenth of the table, {BACKENDS[backend]}"
+        yield Result(f"{LOOKUP_KEYS} Zipf keys, {case}", "keys/s", rates["ours"], "no cache", rates["plain"])
+        yield Result(f"Hit rate, {case}", "%", [100 * hit_rate()], "the hottest tenth of the rows", [100 * best])
+        yield _within_budget(store, case)
+
+
+def _swaps(bench: Bench, old: Workload, source: Path) -> Iterator[Result]:
+    new = old.changing(np.arange(old.rows))
+    with bench.exported("redis", source) as url, bench.checkpoint(new) as update, kvexport.open_store(url) as store:
+        execute(*export_command(update, url, "--stage"))
+
+        def swap(traffic: Traffic, cache_mb: int) -> tuple[float, float]:
+            def promote() -> None:
+                store.promote(MODEL, 2)
+                time.sleep(3 * bench.seconds)
+
+            store.promote(MODEL, 1)
+            with serving(url, cache_mb) as port:  # A new server, which has never seen the second version.
+                p99 = partial(traffic.p99, port, warm_up(bench, traffic, port) / 2, versions=[old, new])
+                before, after = p99(partial(time.sleep, bench.seconds)), p99(promote)
+                new.check_sample(traffic.wire.lookup(port))
+            return before, after
+
+        cases = {
+            "whole table": partial(swap, Traffic(old), whole_mb(old)),
+            "a tenth of the table, Zipf keys": partial(swap, Traffic(old, draw=Workload.zipf), _tenth_mb(old)),
+        }
+        for case, samples in bench.interleave(cases).items():
+            before, after = zip(*samples, strict=True)
+            yield Result(f"p99 across a version swap, {case}", "ms", after, "before it", before, at_most=2)
