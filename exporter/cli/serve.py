@@ -1,0 +1,34 @@
+"""The command that starts the HTTP service."""
+
+from dataclasses import fields
+from typing import Any
+
+import click
+
+from kvexport.cli.common import Function, store_option
+from kvexport.options import flag
+from kvexport.server.settings import Settings
+
+
+def _settings(function: Function) -> Function:
+    for field in reversed([field for field in fields(Settings) if field.metadata]):
+        function = click.option(
+            flag(field.name),
+            default=field.default,
+            is_flag=field.default is False,
+            envvar=f"KVEXPORT_{field.name.upper()}",
+            show_default=True,
+            show_envvar=True,
+            **field.metadata,
+        )(function)
+    return function
+
+
+@click.command()
+@store_option
+@_settings
+def serve(**settings: Any) -> None:
+    """Serve lookups over HTTP."""
+    from kvexport.server.launch import launch
+
+    launch(Settings(**settings))

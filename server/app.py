@@ -1,0 +1,70 @@
+"""Put one worker's application together."""
+
+import gc
+import sys
+from functools import cache, partial
+from typing import Any, NoReturn
+
+import msgspec
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.openapi.utils import get_openapi
+from starlette.exceptions import HTTPException
+
+from kvexport import __version__
+from kvexport.server import probes, routing, v1
+from kvexport.server.failures import Failure
+from kvexport.server.gateway import PUBLIC, Gateway
+from kvexport.server.messages import Error
+from kvexport.server.service import Service
+from kvexport.server.settings import Settings
+
+_FAILURES = {
+    "4XX": "The request is at fault: 400 or 422, 401 without a key, 404, or 413 past a limit.",
+    "503": "The store is unreachable or has lost data, or the server is not ready or past its capacity.",
+}
+_CODES = {404: "route_not_found", 405: "method_not_allowed"}
+
+
+def create_app(settings: Settings, api_keys: list[str]) -> Gateway:
+    service = Service(settings)
+    app = FastAPI(
+        redoc_url=None,
+        redirect_slashes=False,
+        lifespan=lambda _: service.running(),
+        generate_unique_id_function=lambda route: route.name,
+        responses={code: {"description": why, "content": routing.content(Error)} for code, why in _FAILURES.items()},
+        exception_handlers={HTTPException: _no_route, RequestValidationError: _bad_parameter},
+        title="kvexport",
+    )
+    app.state.service = service
+    for module in (v1, probes):
+        app.include_router(module.router)
+    app.openapi = cache(partial(_openapi, app, bool(api_keys)))  # type: ignore[method-assign]
+
+    gc.freeze()  # What is loaded by now stays, so collections need not pause requests to look at it.
+    sys.setswitchinterval(0.001)  # How long a large request's thread may keep the event loop waiting at a time.
+    return Gateway(app, service, api_keys)
+
+
+def _openapi(app: FastAPI, needs_key: bool) -> dict[str, Any]:
+    document = get_openapi(title=app.title, version=__version__, routes=app.routes)
+    _, schemas = msgspec.json.schema_components(routing.documented_types, ref_template=routing.SCHEMAS)
+    document["components"] = {"schemas": dict(sorted(schemas.items()))}
+    if needs_key:
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        for path, operations in document["paths"].items():
+            for operation in operations.values():
+                operation["security"] = [] if PUBLIC.fullmatch(path) else [{"key": []}]
+    return document
+
+
+# These two leave the reply to the gateway, as all other errors do.
+async def _no_route(request: Request, error: HTTPException) -> NoReturn:
+    headers = tuple((name.encode(), value.encode()) for name, value in (error.headers or {}).items())
+    message = f"{error.detail}: {request.method} {request.scope['path']!r:.200}. /docs lists the routes"
+    raise Failure(error.status_code, _CODES.get(error.status_code, "invalid_request"), message, headers)
+
+
+async def _bad_parameter(_: Request, error: RequestValidationError) -> NoReturn:
+    raise ValueError("; ".join(f"the parameter {item['loc'][1]!r}: {item['msg']}" for item in error.errors()))

@@ -1,0 +1,77 @@
+"""Request bodies: decompressed and decoded, within limits."""
+
+import zlib
+from itertools import chain
+from typing import Any, TypeVar
+
+import msgspec
+
+from kvexport.server.failures import Failure
+from kvexport.server.replies import JSON
+from kvexport.server.settings import MIB, Settings
+
+Message = TypeVar("Message")
+
+_WINDOW_BITS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
+_CONTAINERS = frozenset((list, dict))
+
+
+def check_size(size: int, settings: Settings) -> None:
+    if size > settings.max_body_mb * MIB:
+        limit = f"{settings.max_body_mb:g} MiB (--max-body-mb)"
+        raise Failure(413, "body_too_large", f"the body is larger than {limit}; split the request")
+
+
+def decompress(body: bytes, encoding: str, settings: Settings) -> bytes:
+    encoding = encoding.lower()
+    if encoding in ("", "identity"):
+        return body
+    if encoding not in _WINDOW_BITS:
+        raise malformed(f"the Content-Encoding {encoding!r:.40} is not gzip or deflate")
+    stream = zlib.decompressobj(_WINDOW_BITS[encoding])
+    try:
+        plain = stream.decompress(body, int(settings.max_body_mb * MIB) + 1)
+    except zlib.error as error:
+        raise malformed(f"the body is not valid {encoding}: {error}") from None
+    check_size(len(plain), settings)
+    if not stream.eof or stream.unused_data:
+        raise malformed(f"the body is not one whole {encoding} stream")
+    return plain
+
+
+def decode(body: bytes, media_type: str, kind: type[Message], settings: Settings) -> Message:
+    try:
+        if media_type == JSON:
+            content = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
+        else:
+            content = msgspec.msgpack.decode(body)
+    except RecursionError:
+        raise _too_deep(settings) from None
+    except msgspec.ValidationError as error:  # Well formed, but with a number that nothing can hold.
+        raise ValueError(str(error)) from None
+    except (msgspec.DecodeError, ValueError, TypeError, OverflowError) as error:
+        raise malformed(f"the body is not valid {media_type}: {error}") from None
+    if _nests_deeper(content, settings.max_depth):
+        raise _too_deep(settings)
+    try:
+        return msgspec.convert(content, kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from None
+
+
+def malformed(why: str) -> Failure:
+    return Failure(400, "malformed_body", why)
+
+
+def _nests_deeper(content: Any, limit: int) -> bool:
+    level = [content]
+    for _ in range(limit + 1):
+        if _CONTAINERS.isdisjoint(map(type, level)):
+            return False
+        inner = [item.values() if type(item) is dict else item for item in level if type(item) in _CONTAINERS]
+        level = list(chain.from_iterable(inner))
+    return True
+
+
+def _too_deep(settings: Settings) -> Failure:
+    return Failure(422, "too_deep", f"the body nests more than {settings.max_depth} levels deep (--max-depth)")

@@ -1,0 +1,150 @@
+"""What every request passes through: the key check, limits, errors and metrics.
+
+It is plain ASGI and answers lookups itself, since FastAPI's own work would take longer than a small lookup does.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import hmac
+import logging
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from time import perf_counter
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kvexport.server import bodies, metrics
+from kvexport.server.failures import Failure, failure_of, overloaded
+from kvexport.server.replies import Reply
+from kvexport.server.service import SMALL_BODY_BYTES, Service
+from kvexport.server.settings import MIB
+
+LOOKUP_ROUTE = "/v1/models/{model}/lookup"
+PUBLIC = re.compile(r"/(|healthz|readyz|v2/health/(live|ready)|docs|openapi\.json|favicon\.ico|static/.*)")
+
+_LOOKUP = re.compile(LOOKUP_ROUTE.format(model="([^/]+)"))
+_PIECE_BYTES = MIB
+
+log = logging.getLogger(__name__)
+
+
+class Gateway:
+    """Routes find the request's body in `scope["body"]`."""
+
+    def __init__(self, routes: ASGIApp, service: Service, api_keys: list[str]) -> None:
+        self._routes = routes
+        self._service = service
+        self._settings = settings = service.settings
+        self._key_digests = [hashlib.sha256(key.encode()).digest() for key in api_keys]
+        # Bytes left for the large bodies and replies that are on their way.
+        self._room = max(64, 16 * settings.max_body_mb, 4 * settings.max_reply_mb) * MIB
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._routes(scope, receive, send)
+        started = perf_counter()
+        lookup = _LOOKUP.fullmatch(scope["path"]) if scope["method"] == "POST" else None
+        try:
+            try:
+                reply = await self._answer(scope, receive, lookup)
+                self._hold(scope, len(reply.body))
+            except Exception as error:
+                reply = self._failed(error)
+            route = LOOKUP_ROUTE if lookup else getattr(scope.get("route"), "path_format", "other")
+            seconds = perf_counter() - started
+            metrics.count_request(route, reply.status, seconds)
+            if self._settings.access_log:
+                _log_request(scope, reply.status, seconds)
+            await self._send(reply, send)
+        finally:
+            self._room += scope.get("held", 0)
+
+    async def _answer(self, scope: Scope, receive: Receive, lookup: re.Match[str] | None) -> Reply:
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        if self._key_digests and not PUBLIC.fullmatch(scope["path"]):
+            self._check_key(headers.get("authorization", ""))
+        body = scope["body"] = await self._read_body(scope, headers, receive) if scope["method"] == "POST" else b""
+        if lookup:
+            return await self._service.post_lookup(lookup[1], headers, body)
+        return await self._route(scope, receive)
+
+    def _check_key(self, authorization: str) -> None:
+        scheme, _, key = authorization.partition(" ")
+        digest = hashlib.sha256(key.strip(" ").encode("latin-1")).digest()  # Of one length, whatever the key's.
+        if not sum(hmac.compare_digest(digest, known) for known in self._key_digests) or scheme.lower() != "bearer":
+            raise Failure(401, "unauthorized", "this server needs a valid API key: send `Authorization: Bearer KEY`")
+
+    async def _read_body(self, scope: Scope, headers: Mapping[str, str], receive: Receive) -> bytes:
+        bodies.check_size(int(headers.get("content-length", 0)), self._settings)
+        message, body = await receive(), bytearray()
+        while message["type"] == "http.request":
+            body += message.get("body", b"")
+            bodies.check_size(len(body), self._settings)
+            self._hold(scope, len(body))
+            if not message.get("more_body"):
+                return bytes(body)
+            try:
+                message = await asyncio.wait_for(receive(), self._settings.client_timeout)
+            except asyncio.TimeoutError:
+                why = f"the body stalled for {self._settings.client_timeout} s (--client-timeout)"
+                raise Failure(408, "request_timeout", why, ((b"connection", b"close"),)) from None
+        raise bodies.malformed("the connection closed before the body was complete")
+
+    def _hold(self, scope: Scope, size: int) -> None:
+        """Count a large body or reply against the room until its request ends."""
+        if size > SMALL_BODY_BYTES and (more := size - scope.get("held", 0)) > 0:
+            if more > self._room:
+                raise overloaded("too many large requests are in progress")
+            self._room -= more
+            scope["held"] = size
+
+    async def _route(self, scope: Scope, receive: Receive) -> Reply:
+        messages: list[Message] = []
+
+        async def collect(message: Message) -> None:
+            messages.append(message)
+
+        await self._routes(scope, receive, collect)
+        start, *parts = messages
+        headers = dict(start["headers"])
+        headers.pop(b"content-length", None)
+        media_type = headers.pop(b"content-type", b"text/plain").decode()
+        return Reply(b"".join(part["body"] for part in parts), media_type, start["status"], tuple(headers.items()))
+
+    def _failed(self, error: Exception) -> Reply:
+        failure = failure_of(error)
+        if failure.code == "store_unavailable":
+            self._service.store_failed(error)
+        elif failure.code == "overloaded":
+            metrics.shed_requests.inc()
+        elif failure.status == 500:
+            log.error("A request failed", exc_info=error)
+        error.__traceback__ = None  # Its frames hold the body and a snapshot, in a cycle.
+        return failure.reply()
+
+    async def _send(self, reply: Reply, send: Send) -> None:
+        body = reply.body
+        headers = [(b"content-type", reply.media_type.encode()), (b"content-length", b"%d" % len(body)), *reply.headers]
+        await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+        if len(body) <= _PIECE_BYTES:
+            await send({"type": "http.response.body", "body": body})
+            return
+        # In pieces, so that a slow reader's reply waits here, where it is counted, and not in the socket's buffer.
+        with suppress(asyncio.TimeoutError):
+            for end in range(_PIECE_BYTES, len(body) + _PIECE_BYTES, _PIECE_BYTES):
+                piece = {
+                    "type": "http.response.body",
+                    "body": body[end - _PIECE_BYTES : end],
+                    "more_body": end < len(body),
+                }
+                await asyncio.wait_for(send(piece), self._settings.client_timeout)
+
+
+def _log_request(scope: Scope, status: int, seconds: float) -> None:
+    """Without the query or any header, where keys of either kind may be."""
+    client = scope["client"][0] if scope.get("client") else None
+    fields = {"client": client, "method": scope["method"], "path": scope["path"], "status": status, "seconds": seconds}
+    log.info("%(client)s %(method)s %(path).500r %(status)d %(seconds).4f", fields, extra={"fields": fields})

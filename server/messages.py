@@ -1,0 +1,106 @@
+"""The bodies of the /v1 routes. They check requests, build replies, and give the OpenAPI document its schemas."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from kvexport.reading.history import VersionInfo
+from kvexport.reading.info import TableInfo, TensorInfo
+from kvexport.reading.pooling import Combiner
+from kvexport.reading.snapshot import OnMissing
+
+ReplyDtype = Literal["float32", "float16"]
+
+_KEY = {"type": ["integer", "string"]}
+# The snapshot checks the keys, since it knows the table's key type and names the one that does not fit.
+Keys = Annotated[
+    Any,
+    Meta(
+        description="Keys, or with a combiner, bags of keys. An integer may be a decimal string. "
+        "In msgpack, a list of integers may be raw little-endian 64-bit values.",
+        extra_json_schema={"type": "array", "items": {"anyOf": [_KEY, {"type": "array", "items": _KEY}]}},
+    ),
+]
+Values = Annotated[Any, Meta(description="Nested lists, with null for NaN and infinity. In msgpack, raw bytes.")]
+Found = Annotated[
+    Any,
+    Meta(
+        description="One for each key, also with a combiner. In msgpack, one byte a key.",
+        extra_json_schema={"type": "array", "items": {"type": "boolean"}},
+    ),
+]
+
+
+class TableQuery(Struct, forbid_unknown_fields=True):
+    keys: Keys
+    combiner: Combiner | None = None
+    weights: list[list[float]] | None = None
+    missing: OnMissing | None = None
+    dtype: ReplyDtype | None = None
+
+
+class LookupRequest(Struct, forbid_unknown_fields=True):
+    """`missing` and `dtype` hold for the tables that do not give their own."""
+
+    tables: Annotated[dict[str, TableQuery], Meta(examples=[{"user": {"keys": [7, "9007199254740993"]}}])]
+    version: Annotated[int | str | None, Meta(description="A number or a label.", examples=["live"])] = None
+    missing: OnMissing | None = None
+    dtype: ReplyDtype | None = None
+
+
+class TableRows(Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    vectors: Values
+    found: Found
+
+
+class LookupReply(Struct):
+    model: str
+    version: int
+    tables: dict[str, TableRows]
+
+
+class TensorReply(Struct):
+    model: str
+    version: int
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    values: Values
+
+
+class ModelSummary(Struct):
+    name: str
+    live: int | None
+    labels: dict[str, int]
+    hold: bool
+    versions: list[VersionInfo]
+
+
+class ModelList(Struct):
+    models: list[ModelSummary]
+
+
+class ModelReply(Struct):
+    """`tables` and `tensors` are those of `version`, which is null if none is live and none was asked for."""
+
+    model: str
+    version: int | None
+    live: int | None
+    labels: dict[str, int]
+    hold: bool
+    versions: list[VersionInfo]
+    tables: dict[str, TableInfo]
+    tensors: dict[str, TensorInfo]
+
+
+class Status(Struct):
+    status: str
+
+
+class Error(Struct):
+    error: str
+    code: str

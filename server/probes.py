@@ -1,0 +1,53 @@
+"""Liveness, readiness and metrics."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
+
+from kvexport.errors import StoreError
+from kvexport.server import metrics
+from kvexport.server.failures import Failure
+from kvexport.server.messages import Status
+from kvexport.server.replies import document
+from kvexport.server.routing import Served, documented, respond
+from kvexport.server.service import Service
+
+_SCRAPE_PATIENCE_SECONDS = 0.5
+
+router = APIRouter(tags=["operations"])
+
+
+@router.get("/healthz", **documented(Status))
+async def liveness() -> Response:
+    """The process answers, whatever the state of the store."""
+    return respond(document(Status("ok")))
+
+
+@router.get("/readyz", **documented(Status))
+async def readiness(service: Served) -> Response:
+    """The store answers now, and some model has a live version."""
+    await require_ready(service)
+    return respond(document(Status("ready")))
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def prometheus_metrics(service: Served) -> Response:
+    """Summed over all workers."""
+    with suppress(StoreError, Failure, asyncio.TimeoutError):  # Metrics are needed most when the store is down.
+        await asyncio.wait_for(service.versions.survey(), _SCRAPE_PATIENCE_SECONDS)
+    service.cache_meter.read()
+    return respond(await asyncio.to_thread(partial(metrics.exposition, service.versions.models)))
+
+
+async def require_ready(service: Service) -> None:
+    """Its messages name no store or model, because probes need no key."""
+    try:
+        models = await service.versions.survey()
+    except StoreError as error:
+        service.store_failed(error)
+        raise Failure(503, "not_ready", "the store is unreachable or has lost data; the log says more") from None
+    if all(model.live is None for model in models):
+        raise Failure(503, "not_ready", "no model has a live version yet; export one")

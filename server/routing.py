@@ -1,0 +1,41 @@
+"""What the FastAPI routes share: the service, their responses, and their entries in the OpenAPI document."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from fastapi import Depends, Request, Response
+
+from kvexport.server.replies import JSON, NPY, Reply
+from kvexport.server.service import Service
+
+SCHEMAS = "#/components/schemas/{name}"
+
+documented_types: set[type] = set()
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+Served = Annotated[Service, Depends(_service)]
+
+
+def respond(reply: Reply) -> Response:
+    response = Response(reply.body, reply.status, media_type=reply.media_type)
+    response.raw_headers += reply.headers
+    return response
+
+
+def documented(reply: type, request: type | None = None, media_types: Sequence[str] = (JSON,)) -> dict[str, Any]:
+    """Keywords for a route's decorator. FastAPI cannot see the bodies, since msgspec reads and writes them."""
+    keywords: dict[str, Any] = {"responses": {200: {"content": content(reply, media_types)}}}
+    if request:
+        keywords["openapi_extra"] = {"requestBody": {"required": True, "content": content(request, media_types)}}
+    return keywords
+
+
+def content(kind: type, media_types: Sequence[str] = (JSON,)) -> dict[str, Any]:
+    documented_types.add(kind)
+    schema = {"$ref": SCHEMAS.format(name=kind.__name__)}
+    return {name: {"schema": {"type": "string", "format": "binary"} if name == NPY else schema} for name in media_types}

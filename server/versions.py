@@ -1,0 +1,136 @@
+"""What each label points at, kept fresh in the background so that no request has to read a catalog."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Hashable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+from typing import Any, TypeVar
+
+from kvexport.errors import NotFoundError, StoreError
+from kvexport.layout.catalog import LIVE
+from kvexport.reading.history import ModelInfo
+from kvexport.reading.snapshot import Snapshot
+from kvexport.server.lanes import Lane
+from kvexport.store import Store
+
+FRESH_SECONDS = 1.0  # An older reading is never used: the request reads the catalog itself, or fails.
+_IDLE_SECONDS = 10.0
+_MAX_PINNED = 16  # Versions kept open besides the live ones.
+
+Name = tuple[str, int | str]  # A model, and a number or a label.
+Result = TypeVar("Result")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Reading:
+    snapshot: Snapshot
+    read: float
+    used: float
+
+
+class Versions:
+    """Used from the event loop only."""
+
+    def __init__(self, store: Store, lane: Lane) -> None:
+        self.models: list[ModelInfo] = []  # As of the last survey that succeeded.
+        self._store = store
+        self._lane = lane
+        self._readings: dict[Name, _Reading] = {}
+        self._flights: dict[Hashable, asyncio.Future[Any]] = {}
+
+    async def snapshot(self, model: str, version: int | str | None) -> Snapshot:
+        name = (model, LIVE if version is None else version)
+        reading, now = self._readings.get(name), monotonic()
+        if reading and now - reading.read < FRESH_SECONDS:
+            reading.used = now
+            return reading.snapshot
+        if name in self._flights:
+            with suppress(NotFoundError):  # That read may have begun before the version was stored.
+                return await asyncio.shield(self._load(name))
+        return await asyncio.shield(self._load(name))
+
+    async def survey(self) -> list[ModelInfo]:
+        """Read every model's history, and start opening the live versions that are new to us."""
+        return await asyncio.shield(self._once("survey", self._survey))
+
+    async def refresh(self) -> None:
+        """Confirm the readings that still hold, and start replacing the others."""
+        started = monotonic()
+        for name in self._pinned():
+            if started - self._readings[name].used > _IDLE_SECONDS:
+                del self._readings[name]
+        for name, snapshot in (await self._lane.run(partial(self._peek, list(self._readings)))).items():
+            reading = self._readings.get(name)
+            if reading and reading.snapshot is snapshot:
+                reading.read = max(reading.read, started)
+            elif reading:
+                self._load(name)
+
+    async def _survey(self) -> list[ModelInfo]:
+        self.models = await self._lane.run(partial(read_models, self._store))
+        for model in self.models:
+            if model.live is not None and (model.name, LIVE) not in self._readings:
+                self._load((model.name, LIVE))
+        return self.models
+
+    def _load(self, name: Name) -> asyncio.Future[Snapshot]:
+        return self._once(name, partial(self._replace, name))
+
+    async def _replace(self, name: Name) -> Snapshot:
+        started, before = monotonic(), self._readings.get(name)
+        try:
+            snapshot = await self._lane.run(partial(self._open, name))
+        except (NotFoundError, StoreError):
+            self._readings.pop(name, None)
+            raise
+        if name[1] == LIVE and not (before and before.snapshot is snapshot):
+            log.info("Version %d of %s is live", snapshot.version, snapshot.model)
+        self._readings[name] = _Reading(snapshot, started, started)
+        for oldest in sorted(self._pinned(), key=lambda pinned: self._readings[pinned].used)[:-_MAX_PINNED]:
+            del self._readings[oldest]
+        return snapshot
+
+    def _open(self, name: Name) -> Snapshot:
+        snapshot = self._store.snapshot(*name)
+        with suppress(StoreError):  # A damaged table fails its own lookups, not those of the others.
+            snapshot.preload()
+        return snapshot
+
+    def _peek(self, names: list[Name]) -> dict[Name, Snapshot | None]:
+        found: dict[Name, Snapshot | None] = dict.fromkeys(names)
+        for name in names:
+            with suppress(NotFoundError, StoreError):
+                found[name] = self._store.snapshot(*name)
+        return found
+
+    def _pinned(self) -> list[Name]:
+        return [name for name in self._readings if name[1] != LIVE]
+
+    def _once(self, key: Hashable, start: Callable[[], Awaitable[Result]]) -> asyncio.Future[Result]:
+        """All who want the same thing at the same time share one read."""
+
+        async def fly() -> Result:
+            try:
+                return await start()
+            finally:
+                del self._flights[key]
+
+        if key not in self._flights:
+            flight = self._flights[key] = asyncio.ensure_future(fly())
+            flight.add_done_callback(lambda done: done.cancelled() or done.exception())  # Nobody may be waiting.
+        return self._flights[key]
+
+
+def read_models(store: Store) -> list[ModelInfo]:
+    models = []
+    for name in store.models():
+        with suppress(NotFoundError):  # Deleted since it was listed.
+            models.append(store.history(name))
+    return models
