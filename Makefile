@@ -1,0 +1,59 @@
+# Each target installs what it needs into .venv/ and .tools/. It takes only Python 3.10+ and make.
+#
+#   make run        export a checkpoint and serve it; takes SOURCE=, STORE=, PORT= and the export's FLAGS=
+#   make test       the quick tests; ARGS= goes to pytest
+#   make test-all   those, and the ones in tests/heavy
+#   make lint       ruff and mypy
+#   make bench      the benchmarks; ARGS= goes to them
+
+PYTHON ?= python3
+SOURCE ?= examples/recommender.npz
+STORE ?= $(or $(KVEXPORT_STORE),lmdb://kvexport-data)
+PORT ?= 8000
+
+VENV := .venv
+BIN := $(VENV)/bin
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: run test test-heavy test-all lint bench
+.PRECIOUS: $(VENV)/with-%
+
+# Through the environment, so that the shell leaves them as they are and make does not echo a password.
+run: export KVEXPORT_STORE := $(STORE)
+run: export CHECKPOINT := $(SOURCE)
+run: $(VENV)/with-formats
+	$(BIN)/kvexport export "$$CHECKPOINT" $(FLAGS)
+	@$(BIN)/python examples/curl_line.py http://127.0.0.1:$(PORT)
+	$(BIN)/kvexport serve --port $(PORT)
+
+test: $(VENV)/with-test
+	@sh .ci/install redis-server curl
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-heavy: $(VENV)/with-heavy
+	@sh .ci/install redis-server curl git wrk node chromium valkey redis8 docker-compose
+	$(BIN)/python -m pytest -q -m heavy $(ARGS)
+
+test-all: test test-heavy
+
+# mypy cannot follow the mapping of folders to packages in pyproject.toml, so it gets a tree that mirrors it.
+lint: $(VENV)/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@rm -rf $(VENV)/typed && mkdir -p $(VENV)/typed/kvexport
+	@ln -s "$(CURDIR)"/exporter/* "$(CURDIR)/backends" "$(CURDIR)/server" $(VENV)/typed/kvexport
+	cd $(VENV)/typed && ../bin/mypy --config-file "$(CURDIR)/pyproject.toml" --cache-dir ../mypy-cache -p kvexport
+
+bench: $(VENV)/with-bench
+	@sh .ci/install redis-server wrk
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(VENV)/with-%: pyproject.toml | $(VENV)/made
+	@echo "Installing kvexport[$*] into $(VENV) ..."
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@
+
+$(VENV)/made:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("This needs Python 3.10+: make PYTHON=path")'
+	$(PYTHON) -m venv $(VENV)
+	@touch $@
