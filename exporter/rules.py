@@ -36,6 +36,12 @@ def rule_for(rules: Sequence[Rule], *names: str | None) -> Rule | None:
     )
 
 
+def stated(spec: RuleSpec, flag: str, *names: str | None, choices: Collection[str] = ()) -> str | None:
+    """The value that an option gives to something known by `names`."""
+    rule = rule_for(parse_rules(spec, flag, choices), *names)
+    return rule.value if rule else None
+
+
 def matches(glob: str, *names: str | None) -> bool:
     """A name always matches itself, even when it holds `[` or `*`."""
     return any(name == glob or fnmatchcase(name, glob) for name in names if name is not None)

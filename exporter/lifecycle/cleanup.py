@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from kvexport.errors import StoreError
+from kvexport.errors import OptionError, StoreError
 from kvexport.layout.catalog import Catalog, Model, Pending
 from kvexport.writing.workspace import export_of
 
@@ -17,7 +17,7 @@ from kvexport.writing.workspace import export_of
 def prune(model: Model, keep: int) -> list[int]:
     """Remove all but the newest `keep` versions and the labelled ones, and what abandoned exports left."""
     if keep < 0:
-        raise ValueError(f"--keep cannot be {keep}")
+        raise OptionError(f"--keep cannot be {keep}")
 
     def forget_old(catalog: Catalog) -> list[int]:
         if catalog == Catalog():

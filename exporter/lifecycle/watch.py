@@ -11,8 +11,7 @@ from kvexport.errors import CheckpointError, StoreError
 from kvexport.layout.catalog import Model
 from kvexport.options import ExportOptions
 from kvexport.readers.files import Location
-from kvexport.readers.registry import KNOWN_BY_LOOK, READERS
-from kvexport.readers.registry import _recognised as recognised
+from kvexport.readers.registry import KNOWN_BY_LOOK, READERS, recognised
 from kvexport.writing.report import Report, log
 from kvexport.writing.source import Source
 

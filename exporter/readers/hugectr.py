@@ -9,12 +9,12 @@ from dataclasses import replace
 import numpy as np
 
 from kvexport.dtypes import DType, key_type_of
-from kvexport.errors import CheckpointError, OptionError
+from kvexport.errors import CheckpointError
 from kvexport.readers.arrays import RawArray, table_stream
 from kvexport.readers.checkpoint import BLOCK_BYTES, Checkpoint, Table
 from kvexport.readers.files import Location
 from kvexport.readers.options import ReadOptions
-from kvexport.rules import RuleSpec, parse_rules, rule_for
+from kvexport.rules import stated
 
 _KEY_TYPES = ("int32", "int64", "uint32", "uint64")
 _VALUE_TYPES = ("float16", "float32", "float64")
@@ -94,11 +94,11 @@ class _Reader:
     def sparse_model(self, folder: Location) -> Table:
         snapshot = _SNAPSHOT.fullmatch(folder.name)
         names = (folder.name, snapshot[1]) if snapshot else (folder.name,)
-        key_type = _stated(self.options.key_dtype, "--key-dtype", names, _KEY_TYPES) or "int64"
-        value_type = _stated(self.options.value_dtype, "--value-dtype", names, _VALUE_TYPES) or "float32"
+        key_type = stated(self.options.key_dtype, "--key-dtype", *names, choices=_KEY_TYPES) or "int64"
+        value_type = stated(self.options.value_dtype, "--value-dtype", *names, choices=_VALUE_TYPES) or "float32"
         keys = _keys(folder / "key", 0, _little(key_type))
         table = self._table(names, keys, folder / "emb_vector", 0, _little(value_type))
-        if not _stated(self.options.dim, "--dim", names):
+        if not self.options.dim_of(*names):
             self.warnings.append(f"{folder}: the width {table.dim} comes from the files' sizes; --dim has it checked")
         return replace(table, short_name=snapshot[1] if snapshot else None)
 
@@ -137,13 +137,13 @@ class _Reader:
             keys = _keys(key_file, start, _little("int64" if key_code else "uint32"))
             if keys.rows != rows:
                 raise CheckpointError(f"{key_file} has {keys.rows} keys, but meta_data says {rows}; copy it again")
-            stated = _stated(self.options.value_dtype, "--value-dtype", (name,), _VALUE_TYPES)
-            if value_code and not stated and rows and weights.size == start + rows * dim * 4:
+            given = stated(self.options.value_dtype, "--value-dtype", name, choices=_VALUE_TYPES)
+            if value_code and not given and rows and weights.size == start + rows * dim * 4:
                 raise CheckpointError(
                     f"{weights} is marked float16 but has four bytes a value, as HugeCTR writes under mixed "
                     "precision. Pass --value-dtype float32 and check a row against the model"
                 )
-            dtype = _little(stated or ("float16" if value_code else "float32"))
+            dtype = _little(given or ("float16" if value_code else "float32"))
             tables.append(self._table((name,), keys, weights, start, dtype, dim))
         return tables
 
@@ -157,10 +157,7 @@ class _Reader:
         dim: int | None = None,
     ) -> Table:
         self.files += [keys.file, file]
-        if dim is None and (stated := _stated(self.options.dim, "--dim", names)):
-            if not stated.isdecimal():
-                raise OptionError(f"--dim takes [GLOB=]N, not {stated!r}")
-            dim = int(stated)
+        dim = self.options.dim_of(*names) if dim is None else dim
         size = file.size - start
         if dim is None:
             dim = size // (keys.rows * dtype.itemsize) if keys.rows else 0
@@ -172,11 +169,6 @@ class _Reader:
             )
         vectors = RawArray("vectors", file, start, dtype, (keys.rows, dim))
         return Table(names[0], vectors.dtype, dim, key_type_of(keys.dtype), [table_stream(keys, vectors)])
-
-
-def _stated(spec: RuleSpec, flag: str, names: tuple[str, ...], choices: tuple[str, ...] = ()) -> str | None:
-    rule = rule_for(parse_rules(spec, flag, choices), *names)
-    return rule.value if rule else None
 
 
 def _little(name: str) -> DType:

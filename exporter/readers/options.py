@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvexport.rules import RuleSpec
+from kvexport.errors import OptionError
+from kvexport.rules import RuleSpec, stated
 
 
 def option(help: str, metavar: str, parse: type = str, *, repeat: bool = False) -> Any:
@@ -24,7 +25,7 @@ class ReadOptions:
     min_freq: int | None = option("DeepRec: drop rows seen fewer times than this.", "N", int)
     steps_to_live: int | None = option("DeepRec: drop rows not updated for more than N steps.", "N", int)
     l2_threshold: float | None = option("DeepRec: drop rows whose half sum of squares is below X.", "X", float)
-    ssd_layout: str | None = option("DeepRec: the record layout of SSD side files.", "LAYOUT")
+    ssd_layout: str | None = option("DeepRec: the record layout of SSD side files.", "header-first|vectors-first")
     key_dtype: RuleSpec = per_table("The type of the keys, where the files do not record it.", "TYPE")
     value_dtype: RuleSpec = per_table("The type of the values, where the files do not record it.", "TYPE")
     dim: RuleSpec = per_table("The width of the rows, where the files do not record it.", "N")
@@ -34,3 +35,9 @@ class ReadOptions:
     encoding: str | None = option("Text and word2vec files: the encoding, if not UTF-8 or UTF-16.", "NAME")
     ini: str | None = option("NNTrainer: the description of the .bin file that is exported.", "FILE")
     shared_weights: str | None = option("NNTrainer: the sharing layer at which weights were saved.", "first|last")
+
+    def dim_of(self, *names: str) -> int | None:
+        dim = stated(self.dim, "--dim", *names)
+        if dim is not None and not (dim.isdecimal() and int(dim)):
+            raise OptionError(f"--dim takes [GLOB=]N, a positive number, not {dim!r}")
+        return int(dim) if dim else None

@@ -16,7 +16,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from kvexport.errors import CheckpointError
+from kvexport.errors import CheckpointError, OptionError
 from kvexport.readers.checkpoint import Block, Checkpoint, Entry, Stream
 from kvexport.readers.files import Location
 from kvexport.readers.options import ReadOptions
@@ -49,6 +49,11 @@ def open_checkpoint(source: str | os.PathLike[str], options: ReadOptions) -> Che
         raise CheckpointError(f"unknown format {options.format!r}; --format takes {', '.join(READERS)}")
     with _blaming(location):
         location, format = _find(location, options.format)
+        if format != "tensorflow" and (options.min_freq, options.steps_to_live, options.l2_threshold) != (None,) * 3:
+            raise CheckpointError(
+                f"{location} is not a DeepRec checkpoint, so it lacks what --min-freq, --steps-to-live and "
+                "--l2-threshold drop rows by; leave them out"
+            )
         checkpoint: Checkpoint = _reader(format).read(location, options)
     checkpoint.entries = _guarded_entries(checkpoint.entries, location)
     if increment := checkpoint.increment:
@@ -60,14 +65,14 @@ def _reader(format: str) -> ModuleType:
     return import_module(f"kvexport.readers.{READERS[format]}")
 
 
-def _recognised(location: Location, formats: Sequence[str]) -> str | None:
+def recognised(location: Location, formats: Sequence[str]) -> str | None:
     return next((format for format in formats if _reader(format).recognise(location)), None)
 
 
 def _find(source: Location, stated: str | None) -> tuple[Location, str]:
     """What to read and as which format: the source itself, or the only checkpoint in it."""
     formats = [stated] if stated else list(READERS)
-    if format := _recognised(source, formats):
+    if format := recognised(source, formats):
         return source, format
     if source.is_dir() and (candidates := _candidates(source, formats)):
         if len(candidates) == 1:
@@ -90,7 +95,7 @@ def _candidates(directory: Location, formats: Sequence[str]) -> list[tuple[Locat
     for by_look in (False, True):
         tier = [format for format in formats if (format in KNOWN_BY_LOOK) == by_look]
         for child in children:
-            if len(found) < MAX_CANDIDATES and (format := _recognised(child, tier)):
+            if len(found) < MAX_CANDIDATES and (format := recognised(child, tier)):
                 found.append((child, format))
         if found:
             break
@@ -101,13 +106,11 @@ def _candidates(directory: Location, formats: Sequence[str]) -> list[tuple[Locat
 def _blaming(source: Location) -> Iterator[None]:
     try:
         yield
-    except CheckpointError:
+    except (CheckpointError, OptionError):
         raise
     except OSError as error:
         raise CheckpointError(f"{source}: cannot read it: {error!s:.300}") from error
     except Exception as error:
-        if type(error) is ValueError and str(error).startswith("--"):  # A wrong flag is not the file's fault.
-            raise
         raise CheckpointError(
             f"{source} is damaged, or laid out in a way that kvexport does not know "
             f"({type(error).__name__}: {error!s:.300}); copy or save it again"

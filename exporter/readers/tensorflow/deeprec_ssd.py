@@ -23,7 +23,6 @@ from kvexport.readers.tensorflow.bundle import Bundle, Variable
 from kvexport.readers.tensorflow.columns import all_blocks, require_same_rows, rows_of, side_by_side, width_of
 from kvexport.readers.tensorflow.contents import Contents
 from kvexport.readers.tensorflow.deeprec_rows import FREQS, VERSIONS, Batch, Shard
-from kvexport.readers.tensorflow.flags import stated_dim
 from kvexport.readers.tensorflow.locate import suffixed
 
 HEADER_BYTES = {"header-first": 16, "vectors-first": 0}  # Before a record's vector, by --ssd-layout.
@@ -144,7 +143,7 @@ def _record_files(directory: Location, file_ids: Variable) -> dict[int, Location
 
 
 def _shard_without_bundle_rows(contents: Contents, stem: str, record: Bundle) -> Shard:
-    dim = stated_dim(contents.options, re.sub(r"/part_\d+$", "", stem))
+    dim = contents.options.dim_of(re.sub(r"/part_\d+$", "", stem))
     if dim is None:
         raise CheckpointError(
             f"{record.index}: table {stem!r} is on SSD only, so nothing records its width. Pass --dim and --ssd-layout"

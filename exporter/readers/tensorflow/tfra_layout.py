@@ -14,8 +14,8 @@ from kvexport.readers.arrays import RawArray
 from kvexport.readers.files import Location
 from kvexport.readers.options import ReadOptions
 from kvexport.readers.tensorflow.columns import STRING_OVERHEAD, Column
-from kvexport.readers.tensorflow.flags import stated, stated_dim
 from kvexport.readers.tensorflow.tfra_files import ShardFiles
+from kvexport.rules import stated
 
 KEY_BYTES = {"int64": 8, "int32": 4, "string": 24}
 VALUE_DTYPES = ("float32", "float16", "bfloat16", "float64", "int8", "int32", "int64", "bool")
@@ -43,9 +43,9 @@ def open_shards(
 ) -> list[tuple[Column, Column]]:
     """Keys and values, by what is recorded, else by the options, else by the sizes and TFRA's defaults."""
     flags = Layout(
-        stated(options.key_dtype, "--key-dtype", table, tuple(KEY_BYTES)),
-        stated(options.value_dtype, "--value-dtype", table, VALUE_DTYPES),
-        stated_dim(options, table),
+        stated(options.key_dtype, "--key-dtype", table, choices=KEY_BYTES),
+        stated(options.value_dtype, "--value-dtype", table, choices=VALUE_DTYPES),
+        options.dim_of(table),
     )
     known = recorded.otherwise(flags)
     largest = max(shards, key=lambda shard: shard.keys.size)

@@ -12,7 +12,7 @@ from kvexport.errors import CheckpointError
 from kvexport.readers.options import ReadOptions
 from kvexport.readers.vectors.syntax import NUMBER
 from kvexport.readers.vectors.text import TextFile, quoted
-from kvexport.rules import parse_rules, rule_for
+from kvexport.rules import stated
 
 _RANGES: dict[KeyType, range] = {"int64": range(-(1 << 63), 1 << 63), "uint64": range(1 << 64)}
 # Not 007, which would not come back as written. pandas writes 12.0, and up to 7 digits no float has rounded that.
@@ -24,8 +24,8 @@ _AS_WRITTEN = "pass --key-dtype string to take the keys as they are written"
 
 
 def stated_key_type(options: ReadOptions, table: str) -> KeyType | None:
-    rule = rule_for(parse_rules(options.key_dtype, "--key-dtype", ("int32", "int64", "uint64", "string")), table)
-    return cast(KeyType, rule.value.replace("32", "64")) if rule else None
+    given = stated(options.key_dtype, "--key-dtype", table, choices=("int32", "int64", "uint64", "string"))
+    return cast(KeyType, given.replace("32", "64")) if given else None
 
 
 @dataclass(frozen=True)
