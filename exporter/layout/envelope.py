@@ -13,10 +13,13 @@ FORMAT = 1
 Document = TypeVar("Document")
 
 
-class _Envelope(msgspec.Struct):
-    format: int
-    checksum: int = 0
-    body: bytes = b""
+class _Numbered(msgspec.Struct):
+    format: int  # All that a later format is sure to share with this one.
+
+
+class _Envelope(_Numbered):
+    checksum: int
+    body: bytes
 
 
 def pack(document: object) -> bytes:
@@ -26,13 +29,13 @@ def pack(document: object) -> bytes:
 
 def unpack(data: bytes, kind: type[Document], what: str) -> Document:
     try:
-        envelope = msgspec.msgpack.decode(data, type=_Envelope)
-        if envelope.format > FORMAT:
+        number = msgspec.msgpack.decode(data, type=_Numbered).format
+        if number > FORMAT:
             raise StoreError(
-                f"{what} is in stored format {envelope.format}, but this kvexport reads formats up to {FORMAT}; "
-                "upgrade kvexport"
+                f"{what} is in stored format {number}, but this kvexport reads formats up to {FORMAT}; upgrade kvexport"
             )
-        if envelope.format < 1 or xxh3_64_intdigest(envelope.body) != envelope.checksum:
+        envelope = msgspec.msgpack.decode(data, type=_Envelope)
+        if number < 1 or xxh3_64_intdigest(envelope.body) != envelope.checksum:
             raise StoreError(f"{what} is damaged: its checksum is wrong")
         return msgspec.msgpack.decode(envelope.body, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -9,6 +9,7 @@ import numpy as np
 
 from kvexport.backends.contract import ByteRows
 from kvexport.dtypes import Array
+from kvexport.layout.codes import key_codes
 
 BATCH_BYTES = 4 << 20
 DELETED = -1
@@ -46,8 +47,13 @@ class Records:
         return self if self.marks is None else self[~self.deleted]
 
     @staticmethod
-    def tombstones(codes: Array, value_bytes: int) -> Records:
-        texts = None if codes.dtype.kind == "u" else np.full(len(codes), b"", object)
+    def of(keys: Array, values: ByteRows, marks: Array | None = None) -> Records:
+        return Records(key_codes(keys), values, keys if keys.dtype.hasobject else None, marks)
+
+    @staticmethod
+    def tombstones(codes: Array, value_bytes: int, texts: Array | None = None) -> Records:
+        if texts is None and codes.dtype.kind == "S":
+            texts = np.full(len(codes), b"", object)
         values = np.zeros((len(codes), value_bytes), np.uint8)
         return Records(codes, values, texts, np.full(len(codes), DELETED, np.int32))
 
