@@ -79,9 +79,8 @@ class DBWriter:
             self._parts.part.declare(name, known or declared)
             self._parts.part.declare(name, declared)
             for batch in batches_of(len(rows), rows.shape[1] * rows.itemsize):
-                exact = as_keys(keys[batch], key_type)
                 values = row_values(name, rows[batch].copy())
-                self._parts.add_records(name, declared, Records(key_codes(exact), values, _texts(exact)))
+                self._parts.add_records(name, declared, Records.of(as_keys(keys[batch], key_type), values))
 
     def delete_rows(self, name: str, keys: Keys) -> None:
         """In a delta, remove rows. Keys that are not there are ignored; of several calls on a key, the last counts."""
@@ -93,10 +92,11 @@ class DBWriter:
                 raise NotFoundError(f"the base version has no table {name!r} to delete rows from", "table")
             if known.key_type is None:
                 raise ValueError("it is a dense tensor, whose rows can be overwritten but not deleted")
-            codes = key_codes(as_keys(keys, known.key_type))
+            gone = as_keys(keys, known.key_type)
             row_bytes = known.shape[0] * dtype_named(known.dtype).itemsize
-            for batch in batches_of(len(codes), row_bytes):
-                self._parts.add_records(name, known, Records.tombstones(codes[batch], row_bytes))
+            for batch in batches_of(len(gone), row_bytes):
+                texts = gone[batch] if known.key_type == "string" else None
+                self._parts.add_records(name, known, Records.tombstones(key_codes(gone[batch]), row_bytes, texts))
 
     def finish(self) -> Report | None:
         """Publish the version. A job's writer only hands in its part, and gets no report: see `Store.commit`."""
@@ -172,10 +172,6 @@ class DBWriter:
 
 def _declared(form: Form) -> Declared:
     return Declared(form.dtype, (form.width,) if form.key_type else form.shape, form.key_type)
-
-
-def _texts(keys: Array) -> Array | None:
-    return keys if keys.dtype.hasobject else None
 
 
 def _as_array(values: Any) -> Array:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvexport.errors import CheckpointError, StoreError
-from kvexport.layout.codes import key_codes
 from kvexport.layout.records import Records
 from kvexport.readers.checkpoint import Entry, KeyedRows, Slice, Stream
 from kvexport.writing.jobs import load_part, store_part
@@ -84,10 +83,8 @@ def _add(writer: PartWriter, entry: Entry, block: Slice | KeyedRows, mark: int) 
     if isinstance(block, Slice):
         writer.add_slice(entry.name, declared(entry), block.start, values)
     else:
-        texts = block.keys if block.keys.dtype.hasobject else None
         marks = np.full(len(values), mark, np.int32) if mark else None
-        records = Records(key_codes(block.keys), row_values(entry.name, values), texts, marks)
-        writer.add_records(entry.name, declared(entry), records)
+        writer.add_records(entry.name, declared(entry), Records.of(block.keys, row_values(entry.name, values), marks))
 
 
 def _grouped(entries: Sequence[Entry], *, shared: bool) -> Iterator[list[Stretch]]:
