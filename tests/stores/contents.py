@@ -1,0 +1,60 @@
+"""What the kept stores hold. `python -m tests.stores.contents` writes them for the current format.
+
+The stores of a released format are never written again: every later release must open them as they are.
+"""
+
+import shutil
+import tarfile
+import tempfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import kvexport
+from kvexport.layout.envelope import FORMAT
+from tests.support.redis import RedisServer
+
+KEYS = [0, -1, 2**53 + 1, 2**63 - 1, -(2**63), *range(1, 16)]
+WORDS = ["", "né", "x" * 600]
+ROWS = np.arange(80, dtype=np.float32).reshape(20, 4)
+WHOLE_STEPS = np.float32([[127, -3, 0, 64]])  # Exact in int8.
+TENSORS = {
+    "emb": ROWS.astype(ml_dtypes.bfloat16),
+    "dense/kernel": ROWS.T,
+    "long": (np.arange(70_001) % 251).astype(np.uint8),
+    "step": np.array(7),
+    "vocabulary": np.array([b"a", b"\xff"], object),
+}
+
+
+def fill(url):
+    with kvexport.open_store(url) as store:
+        options = {"dtype": {"small": "int8", "half": "float16"}, "default_vector": {"user": 0.5}}
+        with store.writer("Ranker", source="run7", step=7, label="first", **options) as writer:
+            writer.add_rows("user", KEYS, ROWS)
+            writer.add_rows("words", WORDS, ROWS[:3])
+            writer.add_rows("small", [2**64 - 1], WHOLE_STEPS)
+            writer.add_rows("half", KEYS, ROWS)
+            for name, values in TENSORS.items():
+                writer.add(name, values)
+        with store.writer("Ranker", base="live") as writer:
+            writer.add_rows("user", [0, 99], -ROWS[:2])
+            writer.delete_rows("user", [-1])
+
+
+def main():
+    target = Path(__file__).parent / f"format-{FORMAT}"
+    target.mkdir()
+    for scheme in ("lmdb", "rocksdb"):
+        with tempfile.TemporaryDirectory() as directory, tarfile.open(target / f"{scheme}.tar.gz", "w:gz") as archive:
+            fill(f"{scheme}://{directory}")
+            archive.add(directory, ".")
+    with RedisServer() as server:
+        fill(server.url)
+        server.client().save()
+        shutil.copy(server.directory / "dump.rdb", target)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""Stores that earlier releases wrote open whole, and can be built on."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import kvexport
+from kvexport.layout.envelope import FORMAT
+from tests.stores.contents import KEYS, ROWS, TENSORS, WHOLE_STEPS, WORDS
+from tests.support.redis import RedisServer
+from tests.support.tables import as_dict, scanned, write_table
+
+
+@pytest.fixture(
+    params=[(number, kind) for number in range(1, FORMAT + 1) for kind in ("lmdb", "rocksdb", "redis")], ids=str
+)
+def kept_url(request, tmp_path):
+    number, kind = request.param
+    kept = Path(__file__).parent / f"format-{number}"
+    if kind == "redis":
+        shutil.copy(kept / "dump.rdb", tmp_path)
+        with RedisServer("--dir", tmp_path) as server:
+            yield server.url
+    else:
+        subprocess.run(["tar", "-xzf", kept / f"{kind}.tar.gz", "-C", tmp_path], check=True)
+        yield f"{kind}://{tmp_path}"
+
+
+def test_a_kept_store(kept_url):
+    with kvexport.open_store(kept_url) as store:
+        history = store.history("Ranker")
+        assert (store.models(), history.labels, history.versions[0].step) == (["Ranker"], {"first": 1, "live": 2}, 7)
+        assert store.verify("Ranker", 1).ok and store.verify("Ranker", 2).ok
+
+        live = store.snapshot("Ranker")
+        assert scanned(live, "user") == as_dict([0, 99, *KEYS[2:]], [*-ROWS[:2], *ROWS[2:]])
+        assert_array_equal(live.lookup("user", [-1, 99], missing="default").vectors, [[0.5] * 4, -ROWS[1]])
+        assert_array_equal(live.lookup("words", WORDS).vectors, ROWS[:3])
+        assert_array_equal(live.lookup("small", [2**64 - 1]).vectors, WHOLE_STEPS)
+        assert_array_equal(live.lookup("half", KEYS).vectors, ROWS, strict=True)
+        assert_array_equal(live.lookup("dense/kernel", [3]).vectors, ROWS.T[3:])
+        for name, values in TENSORS.items():
+            assert_array_equal(live.tensor(name), values, strict=True)
+
+        assert store.rollback("Ranker") == 1
+        write_table(store, [-1], np.ones((1, 4), np.float32), "Ranker", "user", base="live", keep=1)
+        assert scanned(store.snapshot("Ranker", 3), "user") == as_dict(
+            KEYS, [ROWS[0], np.ones(4, np.float32), *ROWS[2:]]
+        )
