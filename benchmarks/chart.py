@@ -23,14 +23,14 @@ def draw(results: Sequence[Result], path: Path) -> None:
     colours = [_COLOURS[result.verdict] for result in shown]
     axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, height=0.65, color=colours)
     for row, result in enumerate(shown):
-        end = max(result.value, result.at_least or 1, 1)
-        axes.annotate(f"{figure(result.value)}x", (end, row), (5, 0), textcoords="offset points", va="center")
+        text = f"{figure(result.value)}x"
+        axes.text(1.01, row, text, transform=axes.get_yaxis_transform(), va="center", fontweight="bold")
         if result.at_least:
             axes.vlines(result.at_least, row - 0.4, row + 0.4, color="black")
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set_xscale("log")
-    axes.set_xlim(min(0.6, ratios[0] / 1.2), 3 * max(ratios[-1], *(result.at_least or 1 for result in shown)))
-    axes.set_xlabel("Log scale. A black mark is the target; orange misses it.")
+    axes.set_xlim(min(0.6, ratios[0] / 1.2), 1.2 * max(ratios[-1], *(result.at_least or 1 for result in shown)))
+    axes.set_xlabel("Log scale. A black mark is the target; orange misses it, grey has none.")
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.tick_params(which="minor", labelbottom=False)
     axes.tick_params(axis="y", length=0)

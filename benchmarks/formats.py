@@ -49,11 +49,12 @@ def _save_torch(matrix: Array, path: Path) -> None:
 
 
 def _save_dcp(matrix: Array, path: Path) -> None:
-    import torch.distributed.checkpoint
+    import torch
+    from torch.distributed.checkpoint.state_dict_saver import save
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That this is a single process.
-        torch.distributed.checkpoint.save({TABLE: torch.from_numpy(matrix)}, checkpoint_id=path)
+        save({TABLE: torch.from_numpy(matrix)}, checkpoint_id=path)
 
 
 def _save_keras(matrix: Array, path: Path) -> None:

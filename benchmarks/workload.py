@@ -85,7 +85,7 @@ class Workload:
 
     def zipf(self, *shape: int) -> Array:
         """Row r is asked for in proportion to 1 / (r + 1)."""
-        return np.searchsorted(self._zipf_sums, _random.random(shape) * self._zipf_sums[-1])
+        return self._zipf_sums.searchsorted(_random.uniform(0, self._zipf_sums[-1], shape))
 
     def check(self, ids: Array, vectors: Array, tolerance: float = 0) -> None:
         expected = self.vectors(ids)
@@ -99,6 +99,7 @@ class Workload:
     def write(self, directory: Path) -> Path:
         """A TensorFlow checkpoint with its checksums: a DeepRec EmbeddingVariable, a hash table or a plain variable."""
         values = Blocks("float32", (self.rows, self.dim), self.blocks(self.vectors))
+        tensors: dict[str, Blocks | Array]
         if self.kind == "dense":
             tensors = {TABLE: values}
         elif self.kind == "string":

@@ -1,6 +1,7 @@
 """A FastAPI route that validates nothing: raw keys in, raw rows out. `python -m ... LMDB_DIRECTORY --port PORT`."""
 
 import sys
+from typing import Any
 
 import lmdb
 import numpy as np
@@ -10,7 +11,7 @@ from fastapi import FastAPI, Request, Response
 
 def main(directory: str, port: int) -> None:
     app = FastAPI()
-    get = lmdb.open(directory, readonly=True, lock=False).begin().get
+    get: Any = lmdb.open(directory, readonly=True, lock=False).begin().get
 
     @app.post("/lookup")
     async def lookup(request: Request) -> Response:

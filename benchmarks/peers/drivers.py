@@ -13,6 +13,7 @@ import rocksdict
 
 from benchmarks.harness import path_of
 from benchmarks.workload import Lookup, Workload, encoded
+from kvexport.backends.redis.resp import pack
 from kvexport.dtypes import Array
 
 _BATCH_BYTES = 1 << 20
@@ -41,10 +42,12 @@ def load_lmdb(url: str, keys: Array, values: Array) -> None:
 
 
 def _rocksdb_options() -> rocksdict.Options:
-    """No compression, and blocks read in place: the quickest that we found for writing and for reading."""
+    """Tuned as kvexport's are: no compression, and blocks read in place with read-ahead."""
     blocks, options = rocksdict.BlockBasedOptions(), rocksdict.Options(raw_mode=True)
     blocks.disable_cache()
+    blocks.set_block_restart_interval(8)
     options.set_allow_mmap_reads(True)
+    options.set_advise_random_on_open(False)
     options.set_compression_type(rocksdict.DBCompressionType.none())
     options.set_block_based_table_factory(blocks)
     return options
@@ -78,14 +81,14 @@ def load_redis(url: str, keys: Array, values: Array, hash_rows: int = _HASH_ROWS
             connection.read_response()
 
 
-LOADERS: dict[str, Callable[[str, Array, Array], None]] = {
+LOADERS: dict[str, Callable[..., None]] = {
     "lmdb": load_lmdb,
     "rocksdb": load_rocksdb,
     "redis": load_redis,
 }
 
 
-def as_lookup(get: Callable[[list[bytes]], Any]) -> Lookup:
+def as_lookup(get: Callable[[Any], Any]) -> Lookup:
     return lambda keys: np.frombuffer(b"".join(get(encoded(keys).tolist())), np.float32).reshape(len(keys), -1)
 
 
@@ -102,9 +105,13 @@ def reader(url: str) -> Iterator[Lookup]:
     else:
         with redis.Redis.from_url(url) as client:
             hashes = list(client.scan_iter("rows:*"))
+            connection = client.connection_pool.get_connection()
 
             def get(keys: list[bytes]) -> Any:
-                replies = [client.hmget(name, keys) for name in hashes]
+                # Framed by hiredis: quicker than `client.hmget`, which looks at each argument in Python.
+                commands = [pack(b"HMGET", name, *keys) for name in hashes]
+                connection.send_packed_command(commands, check_health=False)
+                replies = [connection.read_response() for _ in hashes]
                 return replies[0] if len(hashes) == 1 else filter(None, chain(*zip(*replies, strict=True)))
 
             yield as_lookup(get)

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from lmdb_embeddings.reader import LmdbEmbeddingsReader
-from lmdb_embeddings.writer import LmdbEmbeddingsWriter
+from lmdb_embeddings.reader import LmdbEmbeddingsReader  # type: ignore[import-untyped]
+from lmdb_embeddings.writer import LmdbEmbeddingsWriter  # type: ignore[import-untyped]
 
 from benchmarks.workload import Lookup
 from kvexport.dtypes import Array

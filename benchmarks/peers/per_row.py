@@ -52,7 +52,7 @@ def to_rocksdb(rows: Rows, path: str) -> None:
 
     options, writing = rocksdict.Options(raw_mode=True), rocksdict.WriteOptions()
     options.set_compression_type(rocksdict.DBCompressionType.none())
-    writing.disable_wal = True
+    writing.disable_wal = True  # type: ignore[method-assign, assignment]
     with rocksdict.Rdict(path, options) as database:
         while some := list(islice(rows, BATCH_ROWS)):
             batch = rocksdict.WriteBatch(raw_mode=True)

@@ -5,15 +5,17 @@ tenth meets Zipf keys (exponent 1), beside the same backend without a cache and 
 the rows can give.
 
 For the swap, a server on Redis, where a miss costs most, takes 256-key requests at half of what wrk gets from it. A
-staged version with other rows is promoted, and the p99 from then on is set against the p99 before. "No cliff" is taken
-as at most twice.
+staged version with other rows is promoted, and the p99 of the next three rounds' time is set against that before.
+"No cliff" is taken as at most twice.
 """
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+import httpx
 import numpy as np
 
 import kvexport
@@ -24,7 +26,8 @@ from benchmarks.results import Result
 from benchmarks.servers import serving
 from benchmarks.workload import MODEL, Lookup, Workload
 from kvexport.dtypes import Array
-from tests.support.redis import wait_until
+from kvexport.reading.cache import CacheStats
+from tests.support.redis import HOST, wait_until
 
 
 def run(bench: Bench) -> Iterator[Result]:
@@ -42,27 +45,52 @@ def whole_mb(workload: Workload) -> int:
 
 
 def warm_up(bench: Bench, traffic: Traffic, port: int) -> float:
-    """Load a server, while its cache fills, until it gains no more. Returns its requests a second by then."""
-    rates = [traffic.rate(bench, port) for _ in range(3)]
-    while rates[-1] > 1.1 * rates[-2]:
-        rates.append(traffic.rate(bench, port))
-    return rates[-1]
+    """Load a server until its cache is warm, and then give its requests a second."""
+
+    def counts() -> Array:
+        page = httpx.get(f"http://{HOST}:{port}/metrics", trust_env=False).text
+        return np.array(re.findall(r"^kvexport_cache_(?:hits|misses)_total (.+)", page, re.MULTILINE), float)
+
+    def hit_rate() -> float:
+        before = counts()
+        traffic.rate(bench, port)
+        hits, misses = counts() - before
+        return float(hits / (hits + misses))
+
+    _settle(hit_rate, traffic.draw)
+    return traffic.rate(bench, port)
+
+
+def _settle(hit_rate: Callable[[], float], draw: Callable[..., Array]) -> None:
+    """Run rounds of lookups until all uniform keys hit, or until the hit rate of Zipf keys stops rising."""
+    if draw is Workload.uniform:
+        wait_until(lambda: hit_rate() == 1, "the whole table to be cached", timeout=300)
+        return
+    history = [hit_rate() for _ in range(3)]
+    while history[-1] > history[-3] + 0.005:
+        history.append(hit_rate())
 
 
 def _tenth_mb(workload: Workload) -> int:
     return max(1, workload.payload // 10 // 2**20)
 
 
+def _stats(store: kvexport.Store) -> CacheStats:
+    stats = store.cache_stats()
+    assert stats is not None
+    return stats
+
+
 def _hit_rate(store: kvexport.Store, workload: Workload, lookup: Lookup, draw: Callable[..., Array]) -> float:
-    before = store.cache_stats()
+    before = _stats(store)
     lookup_rate(workload, lookup, draw=draw)
-    after = store.cache_stats()
+    after = _stats(store)
     hits, misses = after.hits - before.hits, after.misses - before.misses
-    return float(hits / (hits + misses))
+    return hits / (hits + misses)
 
 
 def _within_budget(store: kvexport.Store, case: str) -> Result:
-    stats = store.cache_stats()
+    stats = _stats(store)
     return Result(f"Cache size, {case}", "MiB", [stats.nbytes / 2**20], "budget", [stats.budget / 2**20], at_most=1)
 
 
@@ -74,7 +102,7 @@ def _whole_table(bench: Bench, workload: Workload, source: Path) -> Iterator[Res
     ):
         lookup = lookup_in(store.snapshot(MODEL))
         drivers.load_lmdb(theirs, *drivers.sorted_rows(workload))
-        wait_until(lambda: _hit_rate(store, workload, lookup, Workload.uniform) == 1, "the whole table to be cached")
+        _settle(partial(_hit_rate, store, workload, lookup, Workload.uniform), Workload.uniform)
         with drivers.reader(theirs) as driver:
             rate = partial(lookup_rate, workload)
             rates = bench.race({"ours": partial(rate, lookup), "theirs": partial(rate, driver)})
@@ -91,9 +119,7 @@ def _tenth(bench: Bench, workload: Workload, source: Path, backend: str) -> Iter
     ):
         lookup = lookup_in(store.snapshot(MODEL))
         hit_rate = partial(_hit_rate, store, workload, lookup, Workload.zipf)
-        history = [hit_rate() for _ in range(6)]
-        while history[-1] > history[-6] + 0.005:
-            history.append(hit_rate())
+        _settle(hit_rate, Workload.zipf)
         rate = partial(lookup_rate, workload, draw=Workload.zipf)
         rates = bench.race({"ours": partial(rate, lookup), "plain": partial(rate, lookup_in(plain.snapshot(MODEL)))})
         best = float(np.mean(workload.zipf(100_000) < workload.rows // 10))

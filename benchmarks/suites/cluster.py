@@ -25,7 +25,9 @@ def run(bench: Bench) -> Iterator[Result]:
             with RedisCluster(replicas=False) as cluster:
                 return export_rate(workload, source, cluster.url)
 
-        rates = bench.interleave({"three": to_cluster, "one": partial(export.ours, bench, workload, source, "redis")})
+        rates: dict[str, list[float]] = bench.interleave(
+            {"three": to_cluster, "one": partial(export.ours, bench, workload, source, "redis")}
+        )
         yield Result("Export to a cluster", "rows/s", rates["three"], "one node", rates["one"], at_least=0.5)
 
         with RedisCluster(replicas=False) as cluster, bench.exported("redis", source) as url:

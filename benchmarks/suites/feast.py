@@ -25,11 +25,11 @@ def run(bench: Bench) -> Iterator[Result]:
     with bench.store("redis") as url, bench.directory() as repository:
         empty = used_bytes(url)
         with bench.checkpoint(bench.workload) as source:
-            contenders = {
-                "ours": partial(export.ours, bench, bench.workload, source, "redis"),
-                "theirs": lambda: tenth.rows / feast.materialize(tenth, repository, url),
-            }
-            rates = bench.interleave(contenders, once=["theirs"])
+            to_redis = partial(export.ours, bench, bench.workload, source, "redis")
+            rates: dict[str, list[float]] = bench.interleave(
+                {"ours": to_redis, "theirs": lambda: tenth.rows / feast.materialize(tenth, repository, url)},
+                once=["theirs"],
+            )
         filled = used_bytes(url)
         with bench.checkpoint(tenth) as source:
             execute(*export_command(source, url))

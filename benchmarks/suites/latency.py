@@ -6,7 +6,7 @@ throttled export; the one at full speed runs once. Server, store, export and loa
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from benchmarks.harness import BACKENDS, Bench, execute, export_command
@@ -25,7 +25,7 @@ def run(bench: Bench) -> Iterator[Result]:
             with bench.exported(backend, source) as url, serving(url) as port:
                 half = max(traffic.rate(bench, port) for _ in range(2)) / 2  # The first round warms up.
                 export = partial(execute, *export_command(source, url))
-                activities = {
+                activities: dict[str, Callable[[], object]] = {
                     "idle": partial(time.sleep, 2 * bench.seconds),
                     _THROTTLED: partial(export, "--max-mb-per-s", _MB_PER_S),
                     _FULL_SPEED: export,

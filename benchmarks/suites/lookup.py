@@ -29,7 +29,8 @@ def run(bench: Bench) -> Iterator[Result]:
 
 def _compare(bench: Bench, workload: Workload, main: bool) -> Iterator[Result]:
     rows = drivers.sorted_rows(workload)
-    loaders = {**drivers.LOADERS, "redis": partial(drivers.load_redis, hash_rows=workload.rows)}
+    loaders = drivers.LOADERS.copy()
+    loaders["redis"] = partial(drivers.load_redis, hash_rows=workload.rows)
     with bench.checkpoint(workload) as source:
         for backend, name in BACKENDS.items():
             with ExitStack() as stack:
