@@ -6,6 +6,7 @@ python examples/curl_line.py http://127.0.0.1:8000
 import os
 import shlex
 import sys
+from itertools import islice
 from urllib.parse import quote, urlencode
 
 import kvexport
@@ -15,8 +16,8 @@ def route(snapshot):
     """A few rows of the largest table, or else the smallest tensor."""
     if tables := [table for table in snapshot.tables.values() if table.rows]:
         name = max(tables, key=lambda table: table.rows).name
-        keys, _ = next(snapshot.scan(name))
-        return f"/tables/{quote(name, safe='')}?{urlencode({'key': keys[:2].tolist()}, doseq=True)}"
+        keys = list(islice((key for keys, _ in snapshot.scan(name) for key in keys.tolist()), 2))
+        return f"/tables/{quote(name, safe='')}?{urlencode({'key': keys}, doseq=True)}"
     if snapshot.tensors:
         return f"/tensors/{quote(min(snapshot.tensors.values(), key=lambda tensor: tensor.nbytes).name, safe='')}"
     return ""

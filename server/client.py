@@ -1,0 +1,150 @@
+"""Clients of `kvexport serve`. What they do is in client_calls.py; here is only how each of them waits."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import ssl
+import time
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+import httpx
+
+from kvexport.server.client_calls import Calls
+from kvexport.server.client_exchange import Exchange, Outcome, Steps
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
+
+# Idle connections are dropped before the server, which waits 75 seconds, would drop them.
+_POOL = httpx.Limits(max_connections=100, max_keepalive_connections=100, keepalive_expiry=60)
+
+
+class _Connected(Generic[Http]):
+    _http_class: type[Http]
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8000",
+        *,
+        api_key: str | None = None,
+        ca_bundle: str | os.PathLike[str] | None = None,
+        timeout: float = 10.0,
+        retries: int = 3,
+        max_keys: int = 20_000,
+    ) -> None:
+        """`timeout` and `retries` hold for each request, and a lookup of more than `max_keys` keys is split."""
+        if not url.lower().startswith(("http://", "https://")):
+            raise ValueError("the server's URL must start with http:// or https://")
+        if retries < 0 or max_keys < 1 or not timeout > 0:
+            raise ValueError("timeout and max_keys must be above 0, and retries cannot be negative")
+        self._http: Http = self._http_class(
+            base_url=url,
+            headers=_authorization(api_key),
+            verify=ssl.create_default_context(cafile=os.fspath(ca_bundle)) if ca_bundle else True,
+            timeout=timeout,
+            limits=_POOL,
+        )
+        self._calls = Calls(Exchange(self._http, retries, timeout), max_keys)
+
+
+def _authorization(api_key: str | None) -> dict[bytes, bytes]:
+    key = (api_key or "").strip()
+    if not key.isprintable():  # The HTTP library would quote the key in its own error.
+        raise ValueError("the API key holds a control character")
+    return {b"authorization": b"Bearer " + key.encode()} if key else {}
+
+
+def _blocking(
+    call: Callable[Concatenate[Calls, Arguments], Steps[Result]],
+) -> Callable[Concatenate[Client, Arguments], Result]:
+    @wraps(call)
+    def method(self: Client, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        steps = call(self._calls, *args, **kwargs)
+        try:
+            step = next(steps)
+            while True:
+                step = steps.send(self._send(*step))
+        except StopIteration as end:
+            result: Result = end.value
+            return result
+
+    return method
+
+
+def _awaitable(
+    call: Callable[Concatenate[Calls, Arguments], Steps[Result]],
+) -> Callable[Concatenate[AsyncClient, Arguments], Coroutine[Any, Any, Result]]:
+    @wraps(call)
+    async def method(self: AsyncClient, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        steps = call(self._calls, *args, **kwargs)
+        try:
+            step = next(steps)
+            while True:
+                step = steps.send(await self._send(*step))
+        except StopIteration as end:
+            result: Result = end.value
+            return result
+
+    return method
+
+
+class Client(_Connected[httpx.Client]):
+    """Looks up over HTTP, and keeps its connections alive. Safe to share between threads."""
+
+    _http_class = httpx.Client
+
+    lookup = _blocking(Calls.lookup)
+    lookup_many = _blocking(Calls.lookup_many)
+    tensor = _blocking(Calls.tensor)
+    models = _blocking(Calls.models)
+    describe = _blocking(Calls.describe)
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _send(self, request: httpx.Request, delay: float) -> Outcome:
+        if delay:
+            time.sleep(delay)
+        try:
+            return self._http.send(request)
+        except httpx.RequestError as error:
+            return error
+
+
+class AsyncClient(_Connected[httpx.AsyncClient]):
+    """`Client` for asyncio: the same methods, awaited. Safe to share between the tasks of one event loop."""
+
+    _http_class = httpx.AsyncClient
+
+    lookup = _awaitable(Calls.lookup)
+    lookup_many = _awaitable(Calls.lookup_many)
+    tensor = _awaitable(Calls.tensor)
+    models = _awaitable(Calls.models)
+    describe = _awaitable(Calls.describe)
+
+    async def __aenter__(self) -> AsyncClient:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def _send(self, request: httpx.Request, delay: float) -> Outcome:
+        if delay:
+            await asyncio.sleep(delay)
+        try:
+            return await self._http.send(request)
+        except httpx.RequestError as error:
+            return error

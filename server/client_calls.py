@@ -1,0 +1,145 @@
+"""What a client can do, written once as steps that `Client` and `AsyncClient` both run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import numpy as np
+
+from kvexport.dtypes import Array, dtype_named
+from kvexport.errors import NotFoundError
+from kvexport.keys import Keys
+from kvexport.layout.catalog import is_name
+from kvexport.reading.pooling import Combiner
+from kvexport.reading.snapshot import OnMissing
+from kvexport.reading.tensors import Index
+from kvexport.server.client_batches import Query, encode, next_batch
+from kvexport.server.client_exchange import Exchange, Steps, TooLargeError
+from kvexport.server.messages import (
+    LookupReply,
+    LookupRequest,
+    ModelList,
+    ModelReply,
+    ReplyDtype,
+    TableRows,
+    TensorReply,
+)
+
+Version = int | str | None  # A number or a label; by default the live version.
+
+
+class VersionedRows(NamedTuple):
+    vectors: Array  # [keys, dim], or [bags, dim] with a combiner.
+    found: Array  # One for each key, also with a combiner.
+    version: int
+
+
+class Calls:
+    def __init__(self, exchange: Exchange, max_keys: int) -> None:
+        self._exchange = exchange
+        self._max_keys = max_keys
+
+    def lookup(
+        self,
+        model: str,
+        table: str,
+        keys: Keys,
+        *,
+        version: Version = None,
+        missing: OnMissing = "zeros",
+        dtype: ReplyDtype | None = None,
+        combiner: Combiner | None = None,
+        weights: Iterable[Any] | None = None,
+    ) -> Steps[VersionedRows]:
+        """As `Snapshot.lookup`. However many keys there are, all their rows come from one version."""
+        tables = {table: {"keys": keys, "combiner": combiner, "weights": weights}}
+        return (yield from self.lookup_many(model, tables, version=version, missing=missing, dtype=dtype))[table]
+
+    def lookup_many(
+        self,
+        model: str,
+        tables: Mapping[str, Keys | Mapping[str, Any]],
+        *,
+        version: Version = None,
+        missing: OnMissing = "zeros",
+        dtype: ReplyDtype | None = None,
+    ) -> Steps[dict[str, VersionedRows]]:
+        """Several tables from one version. Each has its keys, or a dict of `keys` and the options of `lookup`."""
+        queries = {name: Query(given) for name, given in tables.items()}
+        restarts = self._exchange.retries
+        while True:
+            request = LookupRequest({}, version, missing, dtype)
+            try:
+                return (yield from self._in_batches(model, queries, request))
+            except NotFoundError as error:
+                pruned_midway = error.kind == "version" and request.version != version
+                if not (pruned_midway and restarts):
+                    raise
+                restarts -= 1
+
+    def tensor(
+        self, model: str, name: str, index: Index | int | slice = (), *, version: Version = None
+    ) -> Steps[Array]:
+        """A tensor, or the part of it at a NumPy index of integers and slices, such as `np.s_[:10, 3]`."""
+        parts = index if isinstance(index, Sequence) else (index,)
+        path = f"{_model_path(model)}/tensors/{_quoted(name)}"
+        reply = yield from self._exchange.ask(TensorReply, path, version=version, slice=",".join(map(_axis, parts)))
+        return _array(reply.values, reply.dtype, reply.shape).copy()
+
+    def models(self) -> Steps[list[str]]:
+        """The models' names."""
+        reply = yield from self._exchange.ask(ModelList, "v1/models")
+        return [model.name for model in reply.models]
+
+    def describe(self, model: str, version: Version = None) -> Steps[ModelReply]:
+        """A model's `versions` and `labels`, and the `tables` and `tensors` of one `version`."""
+        return (yield from self._exchange.ask(ModelReply, _model_path(model), version=version))
+
+    def _in_batches(
+        self, model: str, queries: Mapping[str, Query], request: LookupRequest
+    ) -> Steps[dict[str, VersionedRows]]:
+        """The first reply pins `request` to its version."""
+        pieces: dict[str, list[TableRows]] = {name: [] for name in queries}
+        starts, max_keys, version = dict.fromkeys(queries, 0), self._max_keys, 0
+        while starts:
+            batch = next_batch(queries, starts, max_keys)
+            request.tables = batch.tables
+            try:
+                reply = yield from self._exchange.ask(LookupReply, f"{_model_path(model)}/lookup", encode(request))
+            except TooLargeError:
+                if not batch.divisible:
+                    raise
+                max_keys = batch.keys // 2
+                continue
+            request.version = version = reply.version
+            for name in batch.tables:
+                pieces[name].append(reply.tables[name])
+            starts = batch.rest
+        return {name: _joined(rows, version) for name, rows in pieces.items()}
+
+
+def _joined(pieces: list[TableRows], version: int) -> VersionedRows:
+    vectors = np.concatenate([_array(piece.vectors, piece.dtype, piece.shape) for piece in pieces])
+    return VersionedRows(vectors, np.concatenate([np.frombuffer(piece.found, bool) for piece in pieces]), version)
+
+
+def _array(values: Any, dtype: str, shape: tuple[int, ...]) -> Array:
+    flat = np.array(values, object) if dtype == "string" else np.frombuffer(values, dtype_named(dtype))
+    return flat.reshape(shape)
+
+
+def _model_path(model: str) -> str:
+    if not is_name(model):
+        raise NotFoundError(f"there is no model {model!r:.140}: a name is letters, digits, '.', '_' and '-'", "model")
+    return f"v1/models/{model}"
+
+
+def _quoted(name: str) -> str:
+    return quote(name, safe="").replace(".", "%2E")  # Or the name ".." would be read as a step up the path.
+
+
+def _axis(part: int | slice) -> str:
+    ends = (part.start, part.stop, part.step) if isinstance(part, slice) else (part,)
+    return ":".join("" if end is None else str(end) for end in ends)
