@@ -50,10 +50,12 @@ bench: $(VENV)/with-bench
 
 $(VENV)/with-%: pyproject.toml | $(VENV)/made
 	@echo "Installing kvexport[$*] into $(VENV) ..."
-	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@$(BIN)/python -m pip install -qq --editable '.[$*]'
 	@touch $@
 
+# An older pip takes many minutes to find a boto3 that suits both s3fs and moto.
 $(VENV)/made:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("This needs Python 3.10+: make PYTHON=path")'
 	$(PYTHON) -m venv $(VENV)
+	@$(BIN)/python -m pip install -qq 'pip>=25.1'
 	@touch $@

@@ -1,6 +1,7 @@
 """Both clients against a real server, with the snapshot as the oracle."""
 
 import asyncio
+import re
 import socket
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import httpx
 import ml_dtypes
@@ -275,3 +277,13 @@ def test_it_imports_no_web_framework_and_no_store_driver():
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "httpx" in loaded
     assert not {"fastapi", "starlette", "uvicorn", "redis", "lmdb", "rocksdict"} & set(loaded)
+
+
+def test_the_manuals_examples(server, store):
+    root, names = Path(__file__).parents[2], {}
+    store.export(root / "examples" / "recommender.npz")
+    for code in re.findall(r"```python\n(.*?)```", (root / "docs" / "client.md").read_text(), re.DOTALL):
+        exec(code.replace("http://127.0.0.1:8000", server.url), names)
+    assert names["rows"].found.tolist() == [True, True, False]
+    assert names["features"]["item_embedding"].vectors.shape == (2, 16)
+    assert_array_equal(asyncio.run(names["user_vectors"]([7, 42, -1])), names["rows"].vectors)
