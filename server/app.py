@@ -12,7 +12,7 @@ from fastapi.openapi.utils import get_openapi
 from starlette.exceptions import HTTPException
 
 from kvexport import __version__
-from kvexport.server import probes, routing, v1
+from kvexport.server import console, probes, routing, v1, v2
 from kvexport.server.failures import Failure
 from kvexport.server.gateway import PUBLIC, Gateway
 from kvexport.server.messages import Error
@@ -38,7 +38,7 @@ def create_app(settings: Settings, api_keys: list[str]) -> Gateway:
         title="kvexport",
     )
     app.state.service = service
-    for module in (v1, probes):
+    for module in (v1, v2, probes, console):
         app.include_router(module.router)
     app.openapi = cache(partial(_openapi, app, bool(api_keys)))  # type: ignore[method-assign]
 

@@ -53,6 +53,10 @@ def decode(body: bytes, media_type: str, kind: type[Message], settings: Settings
         raise malformed(f"the body is not valid {media_type}: {error}") from None
     if _nests_deeper(content, settings.max_depth):
         raise _too_deep(settings)
+    return convert(content, kind)
+
+
+def convert(content: Any, kind: type[Message]) -> Message:
     try:
         return msgspec.convert(content, kind)
     except msgspec.ValidationError as error:

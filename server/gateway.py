@@ -53,6 +53,10 @@ class Gateway:
                 self._hold(scope, len(reply.body))
             except Exception as error:
                 reply = self._failed(error)
+            except asyncio.CancelledError:  # By uvicorn, which would answer 500.
+                reply = Failure(
+                    503, "shutting_down", "the server stopped before it could answer (--drain-timeout)"
+                ).reply()
             route = LOOKUP_ROUTE if lookup else getattr(scope.get("route"), "path_format", "other")
             seconds = perf_counter() - started
             metrics.count_request(route, reply.status, seconds)

@@ -21,6 +21,7 @@ class _Job(NamedTuple):
     work: Callable[[], Any]
     future: asyncio.Future[Any]
     deadline: float  # For starting it.
+    requests: int
 
 
 class Lane:
@@ -31,23 +32,31 @@ class Lane:
         self._unstarted = threads
         self._free = threads
         self._waiting: deque[_Job] = deque()
+        self._waiting_requests = 0
         self._running: SimpleQueue[_Job] = SimpleQueue()
 
-    def run(self, work: Callable[[], Result]) -> asyncio.Future[Result]:
-        job = _Job(work, asyncio.get_running_loop().create_future(), monotonic() + self._settings.queue_timeout)
+    def run(self, work: Callable[[], Result], requests: int = 1) -> asyncio.Future[Result]:
+        deadline = monotonic() + self._settings.queue_timeout
+        job = _Job(work, asyncio.get_running_loop().create_future(), deadline, requests)
         if self._free:
             self._start(job)
-        elif len(self._waiting) < self._settings.max_queue:
+        elif self._waiting_requests < self._settings.max_queue:
             self._waiting.append(job)
+            self._waiting_requests += requests
         else:
-            raise overloaded(f"{len(self._waiting)} requests are waiting for the store (--max-queue)")
+            raise overloaded(f"{self._waiting_requests} requests are waiting for the store (--max-queue)")
         return job.future
 
     def expire(self) -> None:
         """Refuse the jobs that have waited too long. To be called several times a second."""
         while self._waiting and self._waiting[0].deadline < monotonic():
             why = f"the request waited {self._settings.queue_timeout:g} s for the store (--queue-timeout)"
-            _settle(self._waiting.popleft().future, None, overloaded(why))
+            settle(self._next().future, None, overloaded(why))
+
+    def _next(self) -> _Job:
+        job = self._waiting.popleft()
+        self._waiting_requests -= job.requests
+        return job
 
     def _start(self, job: _Job) -> None:
         self._free -= 1
@@ -71,13 +80,13 @@ class Lane:
                 report(self._finish, job.future, result, None)
 
     def _finish(self, future: asyncio.Future[Any], result: Any, error: Exception | None) -> None:
-        _settle(future, result, error)
+        settle(future, result, error)
         self._free += 1
         if self._waiting:
-            self._start(self._waiting.popleft())
+            self._start(self._next())
 
 
-def _settle(future: asyncio.Future[Any], result: Any, error: Exception | None) -> None:
+def settle(future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:
     if future.cancelled():
         return
     if error is None:

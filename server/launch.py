@@ -49,11 +49,22 @@ def launch(settings: Settings) -> None:
     )
     with _listen(settings.host, settings.port) as listener, _shared_metrics(settings.workers):
         host, port = listener.getsockname()[:2]
-        if not keys and not ipaddress.ip_address(host).is_loopback:
-            log.warning("Anyone who can reach %s can read every model: set KVEXPORT_API_KEYS to require a key", host)
+        warn_if_exposed(host, keys)
         scheme = "https" if settings.tls_cert else "http"
         log.info("Serving %s on %s://%s:%d", location, scheme, f"[{host}]" if ":" in host else host, port)
         _run(config, listener)
+
+
+def warn_if_exposed(address: str, api_keys: list[str]) -> None:
+    if not api_keys and not ipaddress.ip_address(address).is_loopback:
+        log.warning("Anyone who can reach %s can read every model: set KVEXPORT_API_KEYS to require a key", address)
+
+
+class _Supervisor(Multiprocess):
+    def terminate_all(self) -> None:
+        for listener in self.sockets:
+            listener.close()  # Or new connections would queue, never to be answered, while the workers drain.
+        super().terminate_all()
 
 
 def _worker_app(settings: Settings, keys: list[str]) -> Any:
@@ -69,7 +80,7 @@ def _run(config: uvicorn.Config, listener: socket.socket) -> None:
         target: dict[str, Any] = (
             {"target": server.run} if "target" in inspect.signature(Multiprocess).parameters else {}
         )
-        Multiprocess(config, sockets=[listener], **target).run()
+        _Supervisor(config, sockets=[listener], **target).run()
         return
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, server.handle_exit)  # uvicorn raises the signal again after draining; that is no failure.

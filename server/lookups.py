@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from kvexport.dtypes import dtype_named
 from kvexport.errors import NotFoundError
+from kvexport.keys import as_keys
 from kvexport.reading.info import TableInfo, TensorInfo
 from kvexport.reading.snapshot import Rows, Snapshot
 from kvexport.server import metrics
@@ -27,54 +28,51 @@ Render = Callable[[Snapshot, dict[str, Rows], str], Reply]
 
 
 class Lookup:
+    """Lookups that are `small` and `plain` may be read together with others of their `kind`."""
+
     def __init__(self, snapshot: Snapshot, request: LookupRequest, media_type: str, settings: Settings) -> None:
-        self._snapshot = snapshot
-        self._request = request
-        self._media_type = media_type
-        self._tables: list[tuple[str, TableInfo, TableQuery, Any]] = []
-        count, size, all_tables = 0, 0.0, True
-        for name, query in request.tables.items():
+        self.snapshot = snapshot
+        self.kind = (snapshot, *request.tables)
+        self.tables: dict[str, tuple[TableInfo, TableQuery]] = {}
+        self.keys = 0
+        self.plain = True
+        size, all_tables = 0.0, True
+        for name, asked in request.tables.items():
             info = snapshot.table_info(name)
-            if query.combiner is None:
-                keys = _keys(query.keys, info)
-                rows = len(keys)
-            else:
-                keys = _bags(query.keys, info, settings)
-                rows = max(len(keys), sum(map(len, keys)))
-            count += rows
+            keys = _keys(asked.keys, info) if asked.combiner is None else _bags(asked.keys, info, settings)
+            missing, dtype = asked.missing or request.missing or "zeros", asked.dtype or request.dtype
+            self.tables[name] = info, TableQuery(keys, asked.combiner, asked.weights, missing, dtype)
+            rows = len(keys) if asked.combiner is None else max(len(keys), sum(map(len, keys)))
+            self.keys += rows
+            self.plain &= (asked.combiner, asked.weights, missing, dtype) == (None, None, "zeros", None)
             size += reply_bytes(info, rows * info.dim, media_type)
             all_tables &= info.name in snapshot.tables  # A plain matrix is read in chunks far larger than its rows.
-            self._tables.append((name, info, query, keys))
-        check_keys(count, settings)
+        check_keys(self.keys, settings)
         check_reply(size, settings)
         self.small = (
-            all_tables and count <= _SMALL_KEYS and size <= _SMALL_REPLY_BYTES and len(self._tables) <= _SMALL_TABLES
+            all_tables and self.keys <= _SMALL_KEYS and size <= _SMALL_REPLY_BYTES and len(self.tables) <= _SMALL_TABLES
         )
+        if self.small and self.plain:
+            for info, query in self.tables.values():
+                query.keys = as_keys(query.keys, info.key_type)  # Now, so that a bad key fails only its own request.
 
-    def answer(self, render: Render) -> Reply:
-        rows = {name: self._read(info, query, keys) for name, info, query, keys in self._tables}
-        return render(self._snapshot, rows, self._media_type)
+    def read(self) -> dict[str, Rows]:
+        return {name: _read(self.snapshot, info, query) for name, (info, query) in self.tables.items()}
 
-    def _read(self, info: TableInfo, query: TableQuery, keys: Any) -> Rows:
-        read = self._snapshot.lookup
-        try:
-            rows = read(
-                info.name,
-                keys,
-                missing=query.missing or self._request.missing or "zeros",
-                dtype=query.dtype or self._request.dtype,
-                combiner=query.combiner,
-                weights=query.weights,
-            )
-        except NotFoundError:
-            self._count(info, read(info.name, keys, combiner=query.combiner))  # These misses matter most of all.
-            raise
-        self._count(info, rows)
-        return rows
 
-    def _count(self, info: TableInfo, rows: Rows) -> None:
-        asked = len(rows.found)
-        metrics.count_keys(self._snapshot.model, info.name, asked, asked - int(np.count_nonzero(rows.found)))
+def read_together(lookups: list[Lookup]) -> list[dict[str, Rows]]:
+    first = lookups[0]
+    if len(lookups) == 1:
+        return [first.read()]
+    results: list[dict[str, Rows]] = [{} for _ in lookups]
+    for name, (info, _) in first.tables.items():
+        parts = [lookup.tables[name][1].keys for lookup in lookups]
+        vectors, found = _read(first.snapshot, info, TableQuery(np.concatenate(parts)))
+        end = 0
+        for result, part in zip(results, parts, strict=True):
+            start, end = end, end + len(part)
+            result[name] = Rows(vectors[start:end], found[start:end])
+    return results
 
 
 def render_v1(snapshot: Snapshot, rows: dict[str, Rows], media_type: str) -> Reply:
@@ -105,6 +103,20 @@ def check_reply(size: float, settings: Settings) -> None:
         limit = f"the limit is {settings.max_reply_mb:g} (--max-reply-mb)"
         advice = "ask for fewer keys or a slice, or for a binary format"
         raise Failure(413, "reply_too_large", f"the reply would take about {size / MIB:.2f} MiB, and {limit}; {advice}")
+
+
+def _read(snapshot: Snapshot, info: TableInfo, query: TableQuery) -> Rows:
+    def counted(rows: Rows) -> Rows:
+        asked = len(rows.found)
+        metrics.count_keys(snapshot.model, info.name, asked, asked - int(np.count_nonzero(rows.found)))
+        return rows
+
+    read = partial(snapshot.lookup, info.name, query.keys, combiner=query.combiner)
+    try:
+        return counted(read(missing=query.missing or "zeros", dtype=query.dtype, weights=query.weights))
+    except NotFoundError:
+        counted(read())  # The misses that fail a request matter most of all.
+        raise
 
 
 @cache

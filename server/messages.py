@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -44,8 +44,10 @@ class TableQuery(Struct, forbid_unknown_fields=True):
 class LookupRequest(Struct, forbid_unknown_fields=True):
     """`missing` and `dtype` hold for the tables that do not give their own."""
 
-    tables: Annotated[dict[str, TableQuery], Meta(examples=[{"user": {"keys": [7, "9007199254740993"]}}])]
-    version: Annotated[int | str | None, Meta(description="A number or a label.", examples=["live"])] = None
+    example: ClassVar = {"tables": {"user": {"keys": [7, "9007199254740993"]}}}
+
+    tables: dict[str, TableQuery]
+    version: Annotated[int | str | None, Meta(description="A number or a label.")] = None
     missing: OnMissing | None = None
     dtype: ReplyDtype | None = None
 

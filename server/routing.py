@@ -31,7 +31,9 @@ def documented(reply: type, request: type | None = None, media_types: Sequence[s
     """Keywords for a route's decorator. FastAPI cannot see the bodies, since msgspec reads and writes them."""
     keywords: dict[str, Any] = {"responses": {200: {"content": content(reply, media_types)}}}
     if request:
-        keywords["openapi_extra"] = {"requestBody": {"required": True, "content": content(request, media_types)}}
+        bodies = content(request, media_types)
+        bodies[JSON]["example"] = vars(request)["example"]
+        keywords["openapi_extra"] = {"requestBody": {"required": True, "content": bodies}}
     return keywords
 
 

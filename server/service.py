@@ -7,12 +7,12 @@ import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from time import monotonic
 from typing import TypeVar
 
 from kvexport.errors import StoreError
 from kvexport.server import bodies, metrics
+from kvexport.server.batches import Batches
 from kvexport.server.failures import Failure
 from kvexport.server.lanes import Lane
 from kvexport.server.lookups import Lookup, Render, render_v1
@@ -40,6 +40,7 @@ class Service:
         self.small = Lane(16, settings)
         self.large = Lane(4, settings)
         self._catalogs = Lane(8, settings)
+        self._batches = Batches(self.small if self.store.remote else None)
         self.versions = Versions(self.store, self._catalogs)
         self.cache_meter = metrics.CacheMeter(self.store)
         self._complained = -math.inf
@@ -72,9 +73,13 @@ class Service:
     async def lookup(self, model: str, request: LookupRequest, media_type: str, render: Render) -> Reply:
         snapshot = await self.versions.snapshot(model, request.version)
         lookup = Lookup(snapshot, request, media_type, self.settings)
-        if lookup.small and not self.store.remote:
-            return lookup.answer(render)
-        return await (self.small if lookup.small else self.large).run(partial(lookup.answer, render))
+        if not lookup.small:
+            return await self.large.run(lambda: render(snapshot, lookup.read(), media_type))
+        if lookup.plain:
+            rows = await self._batches.read(lookup)
+        else:
+            rows = await self.small.run(lookup.read) if self.store.remote else lookup.read()
+        return render(snapshot, rows, media_type)
 
     def store_failed(self, error: Exception) -> None:
         metrics.store_errors.inc()

@@ -84,12 +84,13 @@ class Versions:
         return self._once(name, partial(self._replace, name))
 
     async def _replace(self, name: Name) -> Snapshot:
-        started, before = monotonic(), self._readings.get(name)
+        started = monotonic()
         try:
             snapshot = await self._lane.run(partial(self._open, name))
         except (NotFoundError, StoreError):
             self._readings.pop(name, None)
             raise
+        before = self._readings.get(name)
         if name[1] == LIVE and not (before and before.snapshot is snapshot):
             log.info("Version %d of %s is live", snapshot.version, snapshot.model)
         self._readings[name] = _Reading(snapshot, started, started)

@@ -1,0 +1,136 @@
+"""The Open Inference Protocol's routes, for KServe and Triton clients. Each table is an input."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Struct
+
+from kvexport import __version__
+from kvexport.dtypes import dtype_named
+from kvexport.server.probes import require_ready
+from kvexport.server.replies import JSON, MSGPACK, document
+from kvexport.server.routing import Served, documented, respond
+from kvexport.server.v2_messages import FOUND, LENGTH_HEADER, Inference, InferReply, InferRequest, datatype_of
+from kvexport.server.versions import read_models
+
+_PLATFORM = "kvexport"
+
+Route = TypeVar("Route", bound=Callable[..., Any])
+
+router = APIRouter(tags=["Open Inference Protocol"])
+
+
+class ServerMetadata(Struct):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class Health(Struct, omit_defaults=True):
+    name: str | None = None
+    live: bool = False
+    ready: bool = False
+
+
+class TensorMetadata(Struct):
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class ModelMetadata(Struct):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+def _of_model(method: str, suffix: str, reply: type | None, request: type | None = None) -> Callable[[Route], Route]:
+    """The route with a version, which is a number or a label, and without one."""
+
+    def add(route: Route) -> Route:
+        for path, name in (("", route.__name__), ("/versions/{version}", f"{route.__name__}_at_version")):
+            docs = documented(reply, request) if reply else {}
+            router.add_api_route(f"/v2/models/{{model}}{path}{suffix}", route, methods=[method], name=name, **docs)
+        return route
+
+    return add
+
+
+@router.get("/v2", **documented(ServerMetadata))
+async def server_metadata() -> Response:
+    return respond(document(ServerMetadata(_PLATFORM, __version__, ["binary_tensor_data", "model_configuration"])))
+
+
+@router.get("/v2/health/live", **documented(Health))
+async def server_live() -> Response:
+    return respond(document(Health(live=True)))
+
+
+@router.get("/v2/health/ready", **documented(Health))
+async def server_ready(service: Served) -> Response:
+    await require_ready(service)
+    return respond(document(Health(live=True, ready=True)))
+
+
+@router.post("/v2/repository/index")
+async def repository_index(service: Served) -> Response:
+    """Every version of every model."""
+    index = [
+        {"name": model.name, "version": str(version.version), "state": "READY", "reason": ""}
+        for model in await service.small.run(partial(read_models, service.store))
+        for version in model.versions
+    ]
+    return respond(document(index))
+
+
+@_of_model("GET", "", ModelMetadata)
+async def model_metadata(model: str, service: Served, version: str | None = None) -> Response:
+    return respond(document(await _metadata(model, service, version)))
+
+
+@_of_model("GET", "/ready", Health)
+async def model_ready(model: str, service: Served, version: str | None = None) -> Response:
+    await service.versions.snapshot(model, version)
+    return respond(document(Health(model, ready=True)))
+
+
+@_of_model("GET", "/config", None)
+async def model_config(model: str, service: Served, version: str | None = None) -> Response:
+    """The metadata, in the form of a Triton model configuration."""
+
+    def configured(tensor: TensorMetadata) -> dict[str, Any]:
+        data_type = "TYPE_STRING" if tensor.datatype == "BYTES" else f"TYPE_{tensor.datatype}"
+        return {"name": tensor.name, "data_type": data_type, "dims": tensor.shape}
+
+    metadata = await _metadata(model, service, version)
+    inputs = [configured(tensor) | {"optional": True} for tensor in metadata.inputs]
+    outputs = list(map(configured, metadata.outputs))
+    config = {"name": model, "platform": _PLATFORM, "max_batch_size": 0, "input": inputs, "output": outputs}
+    return respond(document(config))
+
+
+@_of_model("POST", "/infer", InferReply, InferRequest)
+async def infer(model: str, request: Request, service: Served, version: str | None = None) -> Response:
+    """An input holds keys of the table it is named after, and gives the outputs `<table>` and `<table>.found`."""
+    length = request.headers.get(LENGTH_HEADER)
+    parser = partial(Inference.parse, json_length=length, version=version, settings=service.settings)
+    inference = await service.parse(request.headers, request.scope["body"], parser)
+    measured_as = MSGPACK if all(inference.binary_outputs.values()) else JSON
+    return respond(await service.lookup(model, inference.lookup, measured_as, inference.render))
+
+
+async def _metadata(model: str, service: Served, version: str | None) -> ModelMetadata:
+    snapshot = await service.versions.snapshot(model, version)
+    history = await service.small.run(partial(service.store.history, model))
+    metadata = ModelMetadata(model, [str(info.version) for info in history.versions], _PLATFORM, [], [])
+    for name, table in snapshot.tables.items():
+        if datatype := datatype_of(dtype_named(table.dtype)):
+            key_datatype = "BYTES" if table.key_type == "string" else table.key_type.upper()
+            metadata.inputs.append(TensorMetadata(name, key_datatype, [-1]))
+            metadata.outputs.append(TensorMetadata(name, datatype, [-1, table.dim]))
+            metadata.outputs.append(TensorMetadata(name + FOUND, "BOOL", [-1]))
+    return metadata

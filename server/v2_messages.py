@@ -1,0 +1,213 @@
+"""The Open Inference Protocol's messages, with its binary extension, turned into lookups and back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from kvexport.dtypes import Array, DType, raw_bytes
+from kvexport.reading.snapshot import Rows, Snapshot
+from kvexport.server import bodies
+from kvexport.server.lookups import check_keys
+from kvexport.server.messages import LookupRequest
+from kvexport.server.replies import JSON, Reply, document, dtype_name, spelled, standard_dtype
+from kvexport.server.settings import Settings
+
+LENGTH_HEADER = "inference-header-content-length"
+FOUND = ".found"
+
+_INTEGERS = {f"{sign}INT{bits}": f"{sign.lower()}int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)}
+_OTHERS = {"BOOL": "bool", "FP16": "float16", "FP32": "float32", "FP64": "float64", "BF16": "bfloat16"}
+_DATATYPES = {name: datatype for datatype, name in (_INTEGERS | _OTHERS | {"BYTES": "string"}).items()}
+_UNSUPPORTED = ("shared_memory_region", "classification")
+
+Parameters = dict[str, str | int | float | bool]
+
+
+class InferInput(Struct):
+    """The keys of the table of that name. Its parameters may be `missing`, `dtype` and `combiner`."""
+
+    name: str
+    shape: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(max_length=8)]
+    datatype: str
+    data: list[Any] | None = None
+    parameters: Parameters = {}
+
+
+class RequestedOutput(Struct):
+    name: str
+    parameters: Parameters = {}
+
+
+class InferRequest(Struct):
+    example: ClassVar = {"inputs": [{"name": "user", "shape": [1], "datatype": "INT64", "data": [7]}]}
+
+    inputs: list[InferInput]
+    id: str | None = None
+    outputs: list[RequestedOutput] | None = None
+    parameters: Parameters = {}
+
+
+class InferOutput(Struct, omit_defaults=True):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: Any = None
+    parameters: Parameters | None = None
+
+
+class InferReply(Struct, omit_defaults=True):
+    model_name: str
+    model_version: str
+    outputs: list[InferOutput]
+    id: str | None = None
+
+
+def datatype_of(dtype: DType) -> str | None:
+    """A type that the protocol lacks is widened where that is exact. Complex numbers have none."""
+    return _DATATYPES.get(dtype_name(dtype)) or _DATATYPES.get(dtype_name(standard_dtype(dtype)))
+
+
+@dataclass(frozen=True)
+class Inference:
+    request: InferRequest
+    lookup: LookupRequest
+    binary_outputs: dict[str, bool]  # Each output that is wanted, in order.
+
+    @staticmethod
+    def parse(body: bytes, json_length: str | None, version: str | None, settings: Settings) -> Inference:
+        length = str(len(body)) if json_length is None else json_length
+        if not (length.isascii() and length.isdigit() and 0 < int(length) <= len(body)):
+            raise bodies.malformed(
+                f"the body must start with JSON; it has {len(body)} bytes, {length!r:.40} of them JSON"
+            )
+        request = bodies.decode(body[: int(length)], JSON, InferRequest, settings)
+        check_keys(sum(math.prod(max(1, size) for size in given.shape) for given in request.inputs), settings)
+        tensors: list[InferInput | RequestedOutput] = [*request.inputs, *(request.outputs or ())]
+        for tensor in tensors:
+            if refused := [name for name in _UNSUPPORTED if tensor.parameters.get(name)]:
+                raise ValueError(f"the parameter {refused[0]!r} is not supported")
+        tables = {
+            given.name: _query(given, raw)
+            for given, raw in zip(request.inputs, list(_binary_parts(request, body[int(length) :])), strict=True)
+        }
+        lookup = {"tables": tables, "version": version, **_chosen(request.parameters, "missing", "dtype")}
+        return Inference(request, bodies.convert(lookup, LookupRequest), _binary_outputs(request))
+
+    def render(self, snapshot: Snapshot, rows: dict[str, Rows], _media_type: str) -> Reply:
+        arrays = {}
+        for given in self.request.inputs:
+            vectors, found = rows[given.name]
+            leading = given.shape[:1] if "combiner" in given.parameters else given.shape
+            arrays[given.name] = vectors.reshape(*leading, vectors.shape[1])
+            arrays[given.name + FOUND] = found.reshape(given.shape)
+        parts: list[bytes] = []
+        outputs = [
+            _output(name, arrays[name], parts if binary else None) for name, binary in self.binary_outputs.items()
+        ]
+        reply = document(InferReply(snapshot.model, str(snapshot.version), outputs, self.request.id))
+        if not parts:
+            return reply
+        length = (LENGTH_HEADER.encode(), b"%d" % len(reply.body))
+        return Reply(b"".join([reply.body, *parts]), "application/octet-stream", headers=(length,))
+
+
+def _binary_outputs(request: InferRequest) -> dict[str, bool]:
+    binary = bool(request.parameters.get("binary_data_output"))
+    offered = {given.name + suffix: binary for given in request.inputs for suffix in ("", FOUND)}
+    if len(offered) != 2 * len(request.inputs):
+        raise ValueError("two inputs have one name, or one has the name of another's output")
+    for wanted in request.outputs or ():
+        if wanted.name not in offered:
+            raise ValueError(f"these inputs give no output {wanted.name!r:.200}, only {list(offered)!r:.500}")
+    return {out.name: bool(out.parameters.get("binary_data", binary)) for out in request.outputs or ()} or offered
+
+
+def _binary_parts(request: InferRequest, raw: bytes) -> Iterator[bytes | None]:
+    """Each input's bytes; None where its data is in the JSON."""
+    at = 0
+    for given in request.inputs:
+        size = given.parameters.get("binary_data_size")
+        if (size is None) == (given.data is None):
+            raise ValueError(f"the input {given.name!r:.200} needs either data or a binary_data_size")
+        if size is None:
+            yield None
+        elif type(size) is int and 0 <= size <= len(raw) - at:
+            yield raw[at : at + size]
+            at += size
+        else:
+            raise ValueError(f"the input {given.name!r:.200} claims {size!r:.40} bytes, but {len(raw) - at} are left")
+    if at < len(raw):
+        raise ValueError(f"{len(raw) - at} bytes of the body belong to no input")
+
+
+def _query(given: InferInput, raw: bytes | None) -> dict[str, Any]:
+    keys, count = _keys(given, raw), math.prod(given.shape)
+    if len(keys) != count:
+        raise ValueError(
+            f"the input {given.name!r:.200} has {len(keys)} keys, but its shape {given.shape} needs {count}"
+        )
+    if "combiner" in given.parameters:
+        if len(given.shape) != 2:
+            raise ValueError(f"with a combiner, the input {given.name!r:.200} must have the shape [bags, keys in each]")
+        bags, width = given.shape
+        keys = [keys[bag * width : (bag + 1) * width] for bag in range(bags)]
+    return {"keys": keys, **_chosen(given.parameters, "missing", "dtype", "combiner")}
+
+
+def _keys(given: InferInput, raw: bytes | None) -> Any:
+    if given.datatype != "BYTES" and given.datatype not in _INTEGERS:
+        raise ValueError(f"the input {given.name!r:.200} is {given.datatype!r:.40}, but keys are integers or BYTES")
+    if raw is None:
+        keys = given.data or []
+        while keys and all(type(item) is list for item in keys):
+            keys = list(chain.from_iterable(keys))
+        return keys
+    if given.datatype == "BYTES":
+        return _strings(raw, math.prod(given.shape), given.name)
+    dtype = np.dtype(_INTEGERS[given.datatype])
+    if len(raw) % dtype.itemsize:
+        raise ValueError(f"the {len(raw)} bytes of the input {given.name!r:.200} are not whole {given.datatype} values")
+    return np.frombuffer(raw, dtype)
+
+
+def _strings(raw: bytes, count: int, name: str) -> list[str | bytes]:
+    strings: list[str | bytes] = []
+    end = 0
+    while end < len(raw) and len(strings) < count:
+        start = end + 4
+        end = start + int.from_bytes(raw[end:start], "little")
+        text = raw[start:end]
+        strings.append(text.decode() if text.isascii() else text)  # As text, it may be a decimal integer key.
+    if end != len(raw):
+        raise ValueError(
+            f"the {len(raw)} bytes of the input {name!r:.200} are not {count} strings, each after its length"
+        )
+    return strings
+
+
+def _chosen(parameters: Parameters, *names: str) -> Parameters:
+    """Clients add parameters of their own, such as a priority."""
+    return {name: parameters[name] for name in names if name in parameters}
+
+
+def _output(name: str, array: Array, binary_parts: list[bytes] | None) -> InferOutput:
+    datatype = datatype_of(array.dtype)
+    if datatype is None:
+        raise ValueError(f"{name!r} holds {array.dtype} values, which this protocol cannot carry; use /v1")
+    if binary_parts is None:
+        return InferOutput(name, datatype, array.shape, data=spelled(array.reshape(-1), JSON))
+    if datatype == "BYTES":
+        raw = b"".join(len(text).to_bytes(4, "little") + text for text in array.flat)
+    else:
+        raw = raw_bytes(
+            array if datatype == "BF16" else array.astype(standard_dtype(array.dtype), copy=False)
+        ).tobytes()
+    binary_parts.append(raw)
+    return InferOutput(name, datatype, array.shape, parameters={"binary_data_size": len(raw)})

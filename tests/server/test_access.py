@@ -1,0 +1,104 @@
+"""API keys, TLS, the log, and how the command starts."""
+
+import json
+import os
+import ssl
+import subprocess
+
+import httpx
+import pytest
+import trustme
+
+import kvexport
+from kvexport.server.launch import warn_if_exposed
+from tests.server.load import publish
+from tests.server.sample import LOOKUP, failure, lookup, rows
+from tests.support.redis import RedisServer, free_port
+from tests.support.server import Server
+
+PUBLIC = ["/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"]
+
+
+@pytest.fixture
+def authority(tmp_path):
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    issued.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
+    issued.private_key_pem.write_to_path(tmp_path / "key.pem")
+    return tmp_path
+
+
+def test_every_route_with_data_needs_a_key_and_no_key_is_logged(sample_url, tmp_path):
+    (tmp_path / "keys").write_text("third-secret\r\n\n")
+    env = {"KVEXPORT_API_KEYS": "first-secret, second-secret", "KVEXPORT_ACCESS_LOG": "1"}
+    with Server(sample_url, "--api-keys-file", tmp_path / "keys", "--log-format", "json", env=env) as server:
+        for path, operations in server.http.get("/openapi.json").json()["paths"].items():
+            for method, operation in operations.items():
+                response = server.http.request(method, path.format(model="ranker", name="user", version=1))
+                assert (response.status_code, bool(operation["security"])) == (
+                    (200, False) if path in PUBLIC else (401, True)
+                )
+        assert server.http.get("/docs").status_code == server.http.get("/").status_code == 200
+        for wrong in ("Bearer", "Bearer first-secre", "Bearer first-secrets", "Basic first-secret", b"Bearer \xff"):
+            server.http.headers.update([("Authorization", wrong)])
+            assert failure(lookup(server, "user", [7])) == (401, "unauthorized")
+        assert lookup(server, "user", [7]).headers["WWW-Authenticate"] == "Bearer"
+        for right in ("Bearer first-secret", "bearer second-secret", "Bearer third-secret"):
+            server.http.headers["Authorization"] = right
+            assert rows(lookup(server, "user", [7]))["found"] == [True]
+        server.http.get("/a%0Ab?key=first-secret")
+    assert "secre" not in server.log
+    lines = [json.loads(line) for line in server.log.splitlines()]
+    assert {(LOOKUP, 200), (LOOKUP, 401), ("/a\nb", 404)} <= {(line.get("path"), line.get("status")) for line in lines}
+
+
+def test_https(sample_url, authority):
+    flags = ["--tls-cert", authority / "cert.pem", "--tls-key", authority / "key.pem"]
+    with Server(sample_url, *flags, verify=ssl.create_default_context(cafile=authority / "ca.pem")) as server:
+        assert server.url.startswith("https://127.0.0.1:")
+        assert rows(lookup(server, "user", [7]))["found"] == [True]
+        with pytest.raises(httpx.TransportError):
+            httpx.get(f"http://127.0.0.1:{server.port}/healthz", trust_env=False)
+
+
+def test_redis_over_tls_as_a_user_who_can_only_read(authority):
+    port = free_port()
+    config = (
+        f"tls-port {port}\ntls-cert-file {authority}/cert.pem\ntls-key-file {authority}/key.pem\ntls-auth-clients no\n"
+        "user reader on >hush-hush ~kvexport* +@read +@connection +cluster|slots\n"
+    )
+    with RedisServer(config=config) as redis, kvexport.open_store(redis.url) as store:
+        publish(store, 1)
+        with Server(f"rediss://reader:hush-hush@127.0.0.1:{port}?ssl_ca_certs={authority}/ca.pem") as server:
+            assert rows(lookup(server, "user", [7]))["vectors"] == [[1, 0, 7, 0.5]]
+            assert "hush" not in server.http.get("/v1/models/other").text + server.log
+
+
+@pytest.mark.parametrize(
+    ("address", "keys", "warns"),
+    [
+        ("0.0.0.0", [], True),
+        ("::", [], True),
+        ("0.0.0.0", ["key"], False),
+        ("127.0.0.1", [], False),
+        ("::1", [], False),
+    ],
+)
+def test_it_warns_when_exposed_without_keys(caplog, address, keys, warns):
+    warn_if_exposed(address, keys)  # Without a process, since tests listen on loopback only.
+    assert ("KVEXPORT_API_KEYS" in caplog.text) == warns
+
+
+def test_what_cannot_work_fails_at_the_start_with_one_message(sample_url, sample_server, authority):
+    for url, flags, words in [
+        (sample_url, ["--port", sample_server.port], "Choose another --host or --port"),
+        (sample_url, ["--api-keys", " , "], "empty"),
+        (sample_url, ["--tls-cert", authority / "cert.pem"], "PEM certificate"),
+        (sample_url, ["--tls-key", authority / "key.pem"], "needs --tls-cert"),
+        ("mongo://store", ["--workers", 2], "Unknown store scheme"),
+    ]:
+        env = os.environ | {"KVEXPORT_PORT": "0"}
+        result = subprocess.run(Server(url, *flags).command, capture_output=True, text=True, timeout=60, env=env)
+        assert result.returncode in (1, 2)
+        assert words in result.stderr and "Traceback" not in result.stderr

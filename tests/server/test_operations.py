@@ -1,0 +1,223 @@
+"""Versions that change, stores that fail, and servers that are stopped."""
+
+import os
+import random
+import select
+import shutil
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+import kvexport
+from tests.server.load import all_at_once, check_swaps_under_load, checked_lookup, publish, raw_request
+from tests.server.sample import failure, lookup, scrape
+from tests.support.redis import RedisServer, wait_until
+from tests.support.server import Server
+
+USER_7 = {"tables": {"user": {"keys": [7]}}}
+
+
+@pytest.fixture
+def redis():
+    with RedisServer() as redis, kvexport.open_store(redis.url) as store:
+        publish(store, 1)
+        yield redis
+
+
+def serves(server, version):
+    wait_until(lambda: lookup(server, "user", [7]).json().get("version") == version, f"version {version}")
+
+
+def test_new_versions_under_load(store_url):
+    check_swaps_under_load(store_url, 3, 1.2)
+
+
+def test_a_model_from_before_its_first_export_to_its_deletion(lmdb_url):
+    with Server(lmdb_url) as server, kvexport.open_store(lmdb_url) as store:
+        assert server.http.get("/v1/models").json() == {"models": []}
+        assert failure(lookup(server, "user", [7])) == (404, "model_not_found")
+        assert not Path(lmdb_url.removeprefix("lmdb://")).exists()
+        publish(store, 1, stage=True)
+        assert failure(server.http.get("/readyz")) == (503, "not_ready")
+        assert server.http.get("/v1/models/ranker").json()["version"] is None
+        assert checked_lookup(server.http, random, version=1) == 1
+        publish(store, 2)
+        wait_until(lambda: server.http.get("/readyz").is_success, "readiness")
+        store.promote("ranker", 1)
+        serves(server, 1)
+        store.delete("ranker")
+        wait_until(lambda: lookup(server, "user", [7]).status_code == 404, "the model to go")
+
+
+@pytest.mark.parametrize("backend", ["lmdb", "redis"])
+def test_a_store_that_lost_its_catalog_is_an_outage(backend, lmdb_url, redis):
+    with kvexport.open_store(lmdb_url) as store:
+        publish(store, 1)
+    with Server(lmdb_url if backend == "lmdb" else redis.url, "--cache-mb", 8) as server:
+        serves(server, 1)
+        shutil.rmtree(lmdb_url.removeprefix("lmdb://"))
+        redis.client().flushall()
+        time.sleep(1)
+        assert failure(lookup(server, "user", [7])) == (503, "store_unavailable")
+        assert failure(server.http.get("/readyz")) == (503, "not_ready")
+
+
+@pytest.mark.parametrize("outage", ["killed", "frozen"])
+def test_an_outage_gives_503_and_passes_by_itself(outage):
+    with RedisServer("--appendfsync", "always", persistent=True) as redis, kvexport.open_store(redis.url) as store:
+        publish(store, 1)
+        with Server(redis.url, "--store-timeout", 0.5, "--queue-timeout", 0.5) as server:
+            serves(server, 1)
+            with getattr(redis, outage)():
+                assert {status for status, _ in all_at_once(server, [USER_7] * 200)} == {503}
+                assert failure(lookup(server, "user", [7])) == (503, "store_unavailable")
+                assert server.http.get("/healthz").status_code == 200
+                assert failure(server.http.get("/readyz")) == (503, "not_ready")
+                assert scrape(server)["kvexport_store_errors_total",] > 0
+            serves(server, 1)
+            wait_until(lambda: server.http.get("/readyz").is_success, "readiness")
+        assert "The store failed" in server.log and "Traceback" not in server.log
+
+
+def test_it_starts_before_redis_does():
+    with RedisServer() as redis, kvexport.open_store(redis.url) as store:
+        redis.kill()
+        with Server(redis.url) as server:
+            assert failure(server.http.get("/v1/models")) == (503, "store_unavailable")
+            redis.start()
+            publish(store, 1)
+            serves(server, 1)
+
+
+def test_a_thousand_connections_share_a_few_to_redis(redis):
+    with Server(redis.url, "--queue-timeout", 60) as server:
+        replies = all_at_once(server, [{"tables": {"user": {"keys": [number % 500]}}} for number in range(1000)])
+        assert [reply["tables"]["user"]["vectors"][0][2] for _, reply in replies] == [*range(500)] * 2
+        assert redis.client().info("clients")["connected_clients"] < 40
+
+
+@pytest.mark.parametrize("flags", [("--max-queue", 4, "--queue-timeout", 60), ("--queue-timeout", 0.1)])
+def test_a_slow_store_sheds_load_and_stalls_nothing_else(redis, flags):
+    pooled = {"tables": {"user": {"keys": [[7]], "combiner": "sum"}}}
+    with Server(redis.url, "--store-timeout", 60, *flags) as server, ThreadPoolExecutor(1) as pool:
+        serves(server, 1)
+        with redis.frozen():
+            pending = pool.submit(all_at_once, server, [pooled] * 40)
+            wait_until(lambda: scrape(server)["kvexport_shed_requests_total",] >= 20, "requests to be refused")
+            assert server.http.get("/healthz").status_code == 200
+            assert not pending.done()
+        assert {reply.get("code", status) for status, reply in pending.result()} == {200, "overloaded"}
+
+
+def test_small_requests_are_answered_during_a_large_one(sample_server):
+    with socket.create_connection(("127.0.0.1", sample_server.port)) as large:
+        large.sendall(raw_request({"tables": {"floats": {"keys": [1] * 100_000}}}))
+        answered = 0
+        while not select.select([large], [], [], 0)[0]:
+            answered += lookup(sample_server, "user", [7]).is_success
+    assert answered >= 5
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sigterm_lets_requests_finish(redis, workers):
+    def refused():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", server.port)) != 0
+
+    with Server(redis.url, "--store-timeout", 60, "--workers", workers) as server:
+        serves(server, 1)
+        with socket.create_connection(("127.0.0.1", server.port), 60) as connection:
+            with redis.frozen():
+                connection.sendall(raw_request(USER_7, "Expect: 100-continue"))
+                assert b"100 Continue" in connection.recv(100)  # The request has reached the application.
+                server.process.terminate()
+                wait_until(refused, "the port to close")
+                assert server.process.poll() is None
+            assert b'"found":[true]' in connection.makefile("rb").read()
+        assert server.process.wait(30) == 0
+    assert "Traceback" not in server.log
+
+
+def test_a_request_that_outlasts_the_drain_gets_503(redis):
+    with (
+        Server(redis.url, "--store-timeout", 60, "--drain-timeout", 1) as server,
+        redis.frozen(),
+        socket.create_connection(("127.0.0.1", server.port), 60) as connection,
+    ):
+        connection.sendall(raw_request(USER_7, "Expect: 100-continue"))
+        assert b"100 Continue" in connection.recv(100)
+        assert server.stop(30) == 0
+        assert b"shutting_down" in connection.makefile("rb").read()
+
+
+def test_metrics_add_up_over_workers(lmdb_url):
+    with kvexport.open_store(lmdb_url) as store:
+        publish(store, 1)
+        publish(store, 2)
+    with Server(lmdb_url, "--workers", 2, "--cache-mb", 1) as server:
+        server.http.headers["Connection"] = "close"
+        server.http.get("/healthz")  # Ends the connection that was kept alive.
+        wait_until(lambda: server.log.count("Version 2 of ranker is live") == 2, "both workers")
+        for worker in server.workers():
+            worker.suspend()  # So that the other one must answer.
+            try:
+                for _ in range(5):
+                    lookup(server, "user", [1, 2, -1])
+            finally:
+                worker.resume()
+        lookup(server, "item", [-1], missing="error")
+        lookup(server, "invented", [1])
+        server.http.post("/v1/models/invented/lookup", json=USER_7)
+        server.http.get("/invented")
+        samples, route = scrape(server), "/v1/models/{model}/lookup"
+        assert samples["kvexport_requests_total", route, "200"] == 10
+        assert samples["kvexport_request_seconds_count", route] == 13
+        assert samples["kvexport_keys_total", "ranker", "user"] == 30
+        assert samples["kvexport_missing_keys_total", "ranker", "user"] == 10
+        assert samples["kvexport_missing_keys_total", "ranker", "item"] == 1
+        assert samples["kvexport_live_version", "ranker"] == 2
+        assert 0 < samples["kvexport_live_version_age_seconds", "ranker"] < 300
+        assert "invented" not in str(samples)
+        wait_until(lambda: scrape(server)["kvexport_cache_hits_total",] >= 30, "both caches to be counted")
+        assert scrape(server)["kvexport_cache_budget_bytes",] == 2 << 20
+
+
+@pytest.mark.parametrize("scheme", ["lmdb", "rocksdb"])
+def test_it_serves_from_a_volume_that_it_cannot_write(scheme, tmp_path):
+    url = f"{scheme}://{tmp_path}/store"
+    with kvexport.open_store(url) as store:
+        publish(store, 1)
+    subprocess.run(["chmod", "-R", "a-w", tmp_path], check=True)
+    # As root, become nobody. It keeps only the right to read, since Python and the checkout may be root's alone.
+    reading = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", *reading] if os.geteuid() == 0 else []
+    try:
+        assert subprocess.run([*nobody, "touch", tmp_path / "store/probe"], capture_output=True).returncode != 0
+        with Server(url, "--workers", 2, prefix=nobody) as server:
+            assert psutil.Process(server.pid).uids().effective != 0
+            assert checked_lookup(server.http, random) == 1
+    finally:
+        subprocess.run(["chmod", "-R", "u+w", tmp_path], check=True)
+
+
+def test_descriptors_and_memory_stay_flat_over_200_swaps(store_url):
+    def swap(versions):
+        for version in versions:
+            publish(store, version, keep=3)
+            assert checked_lookup(server.http, random, version=version) == version
+        serves(server, version)
+        time.sleep(0.5)  # For the pruned versions to be noticed.
+        return process.num_fds(), len(process.memory_maps()), process.memory_info().rss
+
+    with Server(store_url) as server, kvexport.open_store(store_url) as store:
+        process = psutil.Process(server.pid)
+        descriptors, maps, memory = swap(range(1, 21))
+        later_descriptors, later_maps, later_memory = swap(range(21, 221))
+    assert later_descriptors <= descriptors + 8  # Redis connections, which open as they are needed.
+    assert later_maps <= maps + 8
+    assert later_memory <= memory + (12 << 20)

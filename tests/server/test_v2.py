@@ -1,0 +1,79 @@
+"""The Open Inference Protocol, byte by byte. tests/heavy/test_triton_client.py uses the stock client."""
+
+import json
+
+import pytest
+
+from tests.server.sample import USERS, failure
+
+INFER = "/v2/models/ranker/infer"
+LENGTH = "Inference-Header-Content-Length"
+SEVEN = (7).to_bytes(8, "little")
+
+
+def keys(name="user", shape=(1,), datatype="INT64", data=None, **parameters):
+    return {"name": name, "shape": shape, "datatype": datatype, "parameters": parameters} | (
+        {"data": data} if data else {}
+    )
+
+
+def infer(server, inputs, raw=b"", length=None, **fields):
+    head = json.dumps({"inputs": inputs, **fields}).encode()
+    return server.http.post(INFER, content=head + raw, headers={LENGTH: str(len(head) if length is None else length)})
+
+
+@pytest.mark.parametrize("data", [[1, 2, 3, 99], [[1, 2], [3, 99]]])
+def test_json_data_may_be_flat_or_nested(sample_server, data):
+    assert sample_server.http.post(INFER, json={"id": "a", "inputs": [keys("tags", [2, 2], data=data)]}).json() == {
+        "model_name": "ranker",
+        "model_version": "1",
+        "id": "a",
+        "outputs": [
+            {"name": "tags", "datatype": "FP32", "shape": [2, 2, 2], "data": [2, 3, 4, 5, 6, 7, 0, 0]},
+            {"name": "tags.found", "datatype": "BOOL", "shape": [2, 2], "data": [True, True, True, False]},
+        ],
+    }
+
+
+def test_binary_and_json_tensors_mix(sample_server):
+    inputs = [keys(binary_data_size=8), keys("tags", [1, 2], data=[1, 2], combiner="sum")]
+    outputs = [{"name": "tags"}, {"name": "user", "parameters": {"binary_data": True}}]
+    response = infer(sample_server, inputs, SEVEN, outputs=outputs)
+    length = int(response.headers[LENGTH])
+    assert json.loads(response.content[:length])["outputs"] == [
+        {"name": "tags", "datatype": "FP32", "shape": [1, 2], "data": [6, 8]},
+        {"name": "user", "datatype": "FP32", "shape": [1, 4], "parameters": {"binary_data_size": 16}},
+    ]
+    assert response.content[length:] == USERS[0].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("inputs", "raw", "words"),
+    [
+        ([keys(binary_data_size=16)], SEVEN, "claims 16 bytes"),
+        ([keys(binary_data_size=-8)], SEVEN, "claims -8 bytes"),
+        ([keys(binary_data_size=7)], SEVEN[:7], "not whole INT64"),
+        ([keys(binary_data_size=8)], SEVEN * 2, "belong to no input"),
+        ([keys(shape=[2], binary_data_size=8)], SEVEN, "needs 2"),
+        ([keys()], b"", "either data or"),
+        ([keys(data=[7]), keys(data=[7])], b"", "one name"),
+        ([keys(datatype="FP32", data=[7])], b"", "integers or BYTES"),
+        ([keys(data=[7.5])], b"", "7.5"),
+        ([keys("words", datatype="BYTES", binary_data_size=5)], b"\x09\0\0\0a", "not 1 strings"),
+        ([keys(data=[7], shared_memory_region="a")], b"", "not supported"),
+        ([keys(data=[7], combiner="sum")], b"", "[bags, keys in each]"),
+        ([keys("complex64", data=[1])], b"", "cannot carry"),
+    ],
+)
+def test_inputs_that_disagree_with_themselves_are_refused(sample_server, inputs, raw, words):
+    response = infer(sample_server, inputs, raw)
+    assert failure(response) == (422, "invalid_request")
+    assert words in response.json()["error"]
+
+
+def test_lengths_shapes_and_outputs_are_checked(sample_server):
+    for length in (0, -1, 10_000, "x"):
+        assert failure(infer(sample_server, [keys(data=[7])], length=length)) == (400, "malformed_body")
+    empty_bags = keys(shape=[10**12, 0], binary_data_size=0, combiner="sum")
+    assert failure(infer(sample_server, [empty_bags])) == (413, "too_many_keys")
+    assert failure(infer(sample_server, [keys(data=[7])], outputs=[{"name": "tags"}])) == (422, "invalid_request")
