@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
+import socket
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 from kvexport.errors import StoreError
 from kvexport.writing.engines import Engine, Finished, Task
 
 _QUIET = {"logging_level": "ERROR", "log_to_driver": False}
-_CANCEL_SECONDS = 10
+_PATIENCE_SECONDS = 10
 
 
 @contextmanager
@@ -40,7 +42,7 @@ def ray_engine(workers: int | None) -> Iterator[Engine]:
             for reference in running:
                 ray.cancel(reference, force=True)
             if running:  # The clean-up that follows would miss what they wrote later.
-                ray.wait(list(running), num_returns=len(running), timeout=_CANCEL_SECONDS)
+                ray.wait(list(running), num_returns=len(running), timeout=_PATIENCE_SECONDS)
 
 
 def _call(task: Task) -> Any:
@@ -71,17 +73,20 @@ def _session(workers: int | None) -> Iterator[Any]:
     with ExitStack() as stack:
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
-            if address := os.environ.get("RAY_ADDRESS"):
-                _join(ray, address)
-            else:
+            if (address := os.environ.get("RAY_ADDRESS") or "local") == "local":
                 _start(ray, workers)
+            else:
+                _join(ray, address)
         yield ray
 
 
 def _join(ray: Any, address: str) -> None:
     try:
+        head = urlsplit(address if "://" in address else f"//{address}")
+        if head.port:  # Ray itself would go on trying for many minutes.
+            socket.create_connection((head.hostname, head.port), _PATIENCE_SECONDS).close()
         ray.init(address, **_QUIET)
-    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise StoreError(f"cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from error
 
 

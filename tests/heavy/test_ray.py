@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import kvexport
-from tests.support.redis import HOST, wait_until
+from tests.support.redis import HOST, free_port, wait_until
 from tests.support.stores import objects
 from tests.support.tables import checkpoint, command, random_table, run
 
@@ -137,6 +137,14 @@ def test_a_bad_checkpoint_gives_the_usual_message(cluster, tmp_path, lmdb_url):
     assert "checksum" in usual.stderr
     assert (on_ray.returncode, on_ray.stderr) == (1, usual.stderr)
     assert not objects(lmdb_url)
+
+
+def test_an_absent_cluster_gives_one_message(alone, lmdb_url):
+    address = f"{HOST}:{free_port()}"
+    export = run("export", EXAMPLE, "--store", lmdb_url, "--engine", "ray", env=alone | {"RAY_ADDRESS": address})
+    (message,) = export.stderr.splitlines()
+    assert export.returncode == 1
+    assert f"cannot join the Ray cluster at RAY_ADDRESS={address}" in message
 
 
 def test_without_an_address_it_starts_a_ray_on_loopback_and_stops_it(alone, large, lmdb_url):
