@@ -20,6 +20,7 @@ from uvicorn.supervisors import Multiprocess
 from kvexport.backends.connect import open_backend
 from kvexport.errors import OptionError
 from kvexport.server.logs import log_config
+from kvexport.server.protocol import JoiningProtocol
 from kvexport.server.settings import Settings
 
 _SHARED_MEMORY = "/dev/shm"
@@ -36,6 +37,7 @@ def launch(settings: Settings) -> None:
         partial(_worker_app, settings, keys),
         factory=True,
         workers=settings.workers,
+        http=JoiningProtocol,
         lifespan="on",
         ws="none",
         log_config=log_config(settings.log_format),

@@ -20,7 +20,7 @@ def _setting(default: Any, help: str, metavar: str | None = None, parse: Any = N
     return field(default=default, metadata={"help": help, "metavar": metavar, "type": parse})
 
 
-@dataclass(frozen=True, repr=False)  # It holds secrets.
+@dataclass(frozen=True, eq=False, repr=False)  # It holds secrets.
 class Settings:
     store: str | None = None
     host: str = _setting("127.0.0.1", "The address to listen on.", "ADDRESS")

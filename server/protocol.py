@@ -1,0 +1,46 @@
+"""uvicorn's HTTP protocol, but a small reply leaves in one system call and one packet.
+
+uvicorn writes a reply's head and body separately, which adds about a tenth to the cost of a small lookup.
+"""
+
+import asyncio
+from typing import Any, cast
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+_HELD_BYTES = 16 << 10
+
+
+class JoiningProtocol(HttpToolsProtocol):
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(cast(asyncio.Transport, _JoiningTransport(transport, self.loop)))
+
+
+class _JoiningTransport:
+    """Holds small writes until the event loop's next turn."""
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport = transport
+        self._call_soon = loop.call_soon
+        self._held = b""
+        self.is_closing = transport.is_closing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        first = not self._held
+        self._held += data
+        if len(self._held) > _HELD_BYTES:
+            self._flush()
+        elif first:
+            self._call_soon(self._flush)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        held, self._held = self._held, b""
+        if held and not self.is_closing():
+            self._transport.write(held)
