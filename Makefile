@@ -3,7 +3,7 @@
 #   make run        export a checkpoint and serve it; takes SOURCE=, STORE=, PORT= and the export's FLAGS=
 #   make test       the quick tests; ARGS= goes to pytest
 #   make test-all   those, and the ones in tests/heavy
-#   make lint       ruff and mypy
+#   make lint       ruff and mypy; on Python 3.11+, as NumPy for 3.10 has other type stubs
 #   make bench      the benchmarks; ARGS= goes to them
 
 PYTHON ?= python3
