@@ -112,7 +112,7 @@ def test_versions_tables_and_a_lookup(page, server, store):
     page.open(server.url)
     page.choose_table("user")
     assert page.texts("#versions td:first-child") == ["v4canary", "v3live", "v2", "v1"]
-    assert ["user", "int64", "float32", "30,000", "64", "7.92 MB"] == page.texts("#tables [aria-current=true] td")
+    assert page.texts("#tables [aria-current=true] td") == ["user", "int64", "float32", "30,000", "64", "7.92 MB"]
     for row, version in enumerate([4, 3, 2, 1], 1):
         bars = page.texts(f"#versions tr:nth-child({row}) rect")
         counts = [int(bar.split()[-2].replace(",", "")) for bar in bars]
