@@ -4,6 +4,7 @@ import json
 import os
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -25,7 +26,12 @@ def make_run(tmp_path):
 
     def run(*variables, **environment):
         port, log = free_port(), tmp_path / "log"
-        words = ["make", "run", "--assume-old=.venv/with-formats", f"BIN={Path(sys.executable).parent}"]
+        words = [
+            "make",
+            "run",
+            "--assume-old=.venv/with-formats",
+            f"BIN={shlex.quote(str(Path(sys.executable).parent))}",
+        ]
         words += [f"PORT={port}", f"STORE={tmp_path / 'my store'}", *variables]
         environment |= {name: os.environ[name] for name in ("PATH", "HOME")}
         with log.open("w") as out, serving(words, port, cwd=ROOT, env=environment, stdout=out):
