@@ -44,7 +44,7 @@ class TableQuery(Struct, forbid_unknown_fields=True):
 class LookupRequest(Struct, forbid_unknown_fields=True):
     """`missing` and `dtype` hold for the tables that do not give their own."""
 
-    example: ClassVar = {"tables": {"user": {"keys": [7, "9007199254740993"]}}}
+    example: ClassVar[dict[str, Any]] = {"tables": {"user": {"keys": [7, "9007199254740993"]}}}
 
     tables: dict[str, TableQuery]
     version: Annotated[int | str | None, Meta(description="A number or a label.")] = None

@@ -9,11 +9,23 @@ from typing import Any, cast
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _HELD_BYTES = 16 << 10
+_TLS_CLOSE_SECONDS = 1.0
 
 
 class JoiningProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(cast(asyncio.Transport, _JoiningTransport(transport, self.loop)))
+
+    def shutdown(self) -> None:
+        idle = self.cycle is None or self.cycle.response_complete
+        super().shutdown()
+        if idle and self.scheme == "https":
+            # Closing TLS waits for the client's answer, which a connection idle in its pool never gives.
+            self.loop.call_later(_TLS_CLOSE_SECONDS, self._abort_if_sent)
+
+    def _abort_if_sent(self) -> None:
+        if self in self.connections and not self.transport.get_write_buffer_size():
+            self.transport.abort()
 
 
 class _JoiningTransport:

@@ -7,10 +7,12 @@ import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from time import monotonic
 from typing import TypeVar
 
 from kvexport.errors import StoreError
+from kvexport.reading.snapshot import Snapshot
 from kvexport.server import bodies, metrics
 from kvexport.server.batches import Batches
 from kvexport.server.failures import Failure
@@ -71,7 +73,9 @@ class Service:
         return await self.large.run(lambda: parser(bodies.decompress(body, encoding, self.settings)))
 
     async def lookup(self, model: str, request: LookupRequest, media_type: str, render: Render) -> Reply:
-        snapshot = await self.versions.snapshot(model, request.version)
+        return await self.versions.read(model, request.version, partial(self._look_up, request, media_type, render))
+
+    async def _look_up(self, request: LookupRequest, media_type: str, render: Render, snapshot: Snapshot) -> Reply:
         lookup = Lookup(snapshot, request, media_type, self.settings)
         if not lookup.small:
             return await self.large.run(lambda: render(snapshot, lookup.read(), media_type))

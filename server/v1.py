@@ -78,10 +78,13 @@ async def get_tensor(
     """A tensor, or a part of it."""
     media_type = _FORMATS[format] if format else choose(request.headers.get("accept", ""), (*_BOTH, NPY))
     index = [_axis(text) for text in part.split(",")] if part else []
-    snapshot = await service.versions.snapshot(model, version)
-    info = snapshot.tensor_info(name)
-    check_reply(reply_bytes(info, math.prod(selection(info.shape, index)[1]), media_type), service.settings)
-    return respond(await service.large.run(partial(_read_tensor, snapshot, name, index, media_type)))
+
+    async def read(snapshot: Snapshot) -> Reply:
+        info = snapshot.tensor_info(name)
+        check_reply(reply_bytes(info, math.prod(selection(info.shape, index)[1]), media_type), service.settings)
+        return await service.large.run(partial(_read_tensor, snapshot, name, index, media_type))
+
+    return respond(await service.versions.read(model, version, read))
 
 
 def _describe(store: Store, model: str, version: str | None) -> Reply:

@@ -46,7 +46,7 @@ class RequestedOutput(Struct):
 
 
 class InferRequest(Struct):
-    example: ClassVar = {"inputs": [{"name": "user", "shape": [1], "datatype": "INT64", "data": [7]}]}
+    example: ClassVar[dict[str, Any]] = {"inputs": [{"name": "user", "shape": [1], "datatype": "INT64", "data": [7]}]}
 
     inputs: list[InferInput]
     id: str | None = None

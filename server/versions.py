@@ -56,6 +56,23 @@ class Versions:
                 return await asyncio.shield(self._load(name))
         return await asyncio.shield(self._load(name))
 
+    async def read(
+        self, model: str, version: int | str | None, reader: Callable[[Snapshot], Awaitable[Result]]
+    ) -> Result:
+        """Read from the version. If that was replaced and pruned since we last looked, read from its successor."""
+        started, snapshot = monotonic(), await self.snapshot(model, version)
+        while True:
+            try:
+                return await reader(snapshot)
+            except StoreError:
+                if monotonic() - started > FRESH_SECONDS:  # A slow failure is the store's own.
+                    raise
+                name, failed = (model, LIVE if version is None else version), snapshot
+                for _ in range(2):  # The first may be a read that began before the change.
+                    snapshot = snapshot if snapshot is not failed else await asyncio.shield(self._load(name))
+                if snapshot is failed:
+                    raise
+
     async def survey(self) -> list[ModelInfo]:
         """Read every model's history, and start opening the live versions that are new to us."""
         return await asyncio.shield(self._once("survey", self._survey))

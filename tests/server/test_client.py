@@ -258,7 +258,7 @@ def test_tls_and_api_keys(connect, store, tmp_path):
             connect(server.url, api_key="wrong", ca_bundle=ca).models()
         with pytest.raises(kvexport.StoreError, match="CERTIFICATE_VERIFY_FAILED"):
             connect(server.url, api_key="sésame", retries=0).models()
-        server.process.kill()  # It would wait for the clients to close their TLS connections.
+        assert server.stop() == 0 and "timeout graceful shutdown exceeded" not in server.log
 
 
 def test_threads_and_tasks_can_share_a_client(server):

@@ -113,7 +113,7 @@ def test_a_late_key_decides_the_type_and_ranges_cover_the_table(tmp_path):
         ("id,a,b\n1,[1 2],[3 4]\n", "could hold the vectors; pass --vector-column"),
         ("0.5,1.5\n2.5,3.5\n", "no column seems to hold keys"),
         ("word,a,b\ncafé,0.5,1.5\n".encode("cp1252"), "--encoding"),
-        (gzip.compress(CLEAN.encode())[:-6], "gzip"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-6], "gzip"),
         (CLEAN.encode("utf-16")[:-1], "not valid utf-16"),
     ],
 )
