@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 
 from kvexport.backends.errors import StoreError
@@ -97,10 +98,10 @@ class DirectoryBlobs:
             write_atomically(path, draft_of(path), chunks, durable=durable)
 
     def get(self, name: str, start: int = 0, size: int | None = None) -> bytes | None:
-        with self._errors, suppress(FileNotFoundError), (self._path / name).open("rb") as file:
+        # Without pathlib or a buffer, since sorting reads thousands of small parts.
+        with self._errors, suppress(FileNotFoundError), FileIO(f"{self._path}/{name}") as file:
             available = max(0, file.seek(0, os.SEEK_END) - start)
-            file.seek(start)
-            return file.read(available if size is None else min(size, available))
+            return os.pread(file.fileno(), available if size is None else min(size, available), start)
         return None
 
     def names(self) -> list[str]:
