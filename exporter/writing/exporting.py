@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import ExitStack
 
 from kvexport.backends.contract import Load
 from kvexport.errors import CheckpointError, StoreError
@@ -12,7 +13,7 @@ from kvexport.lifecycle.cleanup import clear_abandoned
 from kvexport.options import ExportOptions, deciding_content, flag
 from kvexport.readers.files import Location
 from kvexport.writing.commit import Commit, Origin, scratch_root
-from kvexport.writing.engines import start_engine
+from kvexport.writing.engines import Engine, start_engine
 from kvexport.writing.intake import read_source
 from kvexport.writing.lease import Lease
 from kvexport.writing.report import Report
@@ -34,14 +35,17 @@ def export_checkpoint(url: str, model: Model, path: str, options: ExportOptions,
     source = Source(path, options)
     _require_something(source)
     full = _stored_full_checkpoint(model, source)
-    commit = Commit(url, _lease(model, source, full or (LIVE if live else None), notes), options, progress)
-    try:
-        for warning in (*notes, *source.warnings()):
-            commit.report.warn(warning)
-        return _run(commit, source, changes_only=full is not None)
-    except BaseException:
-        commit.abort()
-        raise
+    nbytes = sum(entry.nbytes for entry in source.chosen(changes_only=full is not None))
+    with ExitStack() as on_failure:
+        # The engine starts before the lease's thread does, and stops before its tasks' work is cleaned up.
+        with start_engine(options, nbytes) as engine:
+            commit = Commit(url, _lease(model, source, full or (LIVE if live else None), notes), options, progress)
+            on_failure.callback(commit.abort)
+            for warning in (*notes, *source.warnings()):
+                commit.report.warn(warning)
+            report = _run(commit, engine, source, changes_only=full is not None)
+        on_failure.pop_all()
+    return report
 
 
 def default_model_name(path: str) -> str:
@@ -49,7 +53,7 @@ def default_model_name(path: str) -> str:
     return name if is_name(name) else "model"
 
 
-def _run(commit: Commit, source: Source, *, changes_only: bool) -> Report:
+def _run(commit: Commit, engine: Engine, source: Source, *, changes_only: bool) -> Report:
     state = [entry for entry in source.checkpoint.entries if source.left_out(entry) == "optimizer state"]
     commit.report.optimizer_entries_left_out = len(state)
     commit.report.optimizer_bytes_left_out = sum(entry.nbytes for entry in state)
@@ -60,12 +64,11 @@ def _run(commit: Commit, source: Source, *, changes_only: bool) -> Report:
         waiting = [] if commit.workspace.scratch_dir else [Load(nbytes // RUN_BYTES, 8, RUN_BYTES)]
         commit.check_room([*source.loads(entries), *waiting])
     origin = Origin(str(source.location), source.checkpoint.step, source.fingerprint, source.lineage())
-    with start_engine(commit.options, nbytes) as engine:
-        part = read_source(commit.stages(engine), source, changes_only=changes_only, resuming=commit.lease.resumed)
-        try:
-            return commit.finish(part, engine, origin, patch=changes_only)
-        except CheckpointError as error:
-            raise CheckpointError(f"{source.location}: {error}") from None
+    part = read_source(commit.stages(engine), source, changes_only=changes_only, resuming=commit.lease.resumed)
+    try:
+        return commit.finish(part, engine, origin, patch=changes_only)
+    except CheckpointError as error:
+        raise CheckpointError(f"{source.location}: {error}") from None
 
 
 def _require_something(source: Source) -> None:
