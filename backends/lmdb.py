@@ -36,7 +36,6 @@ class _Loader:
         self._environment = lmdb.open(
             str(path), map_size=_FIRST_MAP_BYTES, mode=0o666, lock=False, sync=False, create=False, **_FILE_FORMAT
         )
-        self._file = (path / _DATA_FILE).open("rb", buffering=0)
 
     def append(self, keys: Sequence[bytes], values: Sequence[bytes]) -> None:
         try:
@@ -52,7 +51,6 @@ class _Loader:
             raise
         if added != len(keys):
             raise ValueError(f"{len(keys) - added} of {len(keys)} records were repeated or out of order")
-        self._start_write_back()
 
     def finish(self) -> None:
         self.close()
@@ -60,14 +58,6 @@ class _Loader:
 
     def close(self) -> None:
         self._environment.close()
-        self._file.close()
-
-    def _start_write_back(self) -> None:
-        """Linux answers this advice by starting to write the dirty pages, which leaves little for the final sync."""
-        if hasattr(os, "posix_fadvise"):
-            start = self._file.tell()
-            end = self._file.seek(0, os.SEEK_END)
-            os.posix_fadvise(self._file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
 
 
 class _Reader:

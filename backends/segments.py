@@ -7,6 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice, takewhile
 from operator import itemgetter
@@ -19,9 +20,10 @@ from kvexport.backends.contract import ByteRows, Load, Probe, Values
 from kvexport.backends.directory import StoreErrors, draft_of, sync
 from kvexport.backends.errors import StoreError
 from kvexport.backends.mappings import mappings_of, release
-from kvexport.backends.records import SCAN_BYTES, as_bytes, rows_within
+from kvexport.backends.records import SCAN_BYTES, as_bytes, rows_within, total_bytes
 
 BUCKET_BYTES = 2
+_SYNC_AHEAD_BYTES = 16 << 20
 _SEAL = "seal.json"
 _AFTER_EVERY_KEY = b"\xff" * 17
 
@@ -62,26 +64,45 @@ class DirectorySegmentWriter:
         self._records = 0
         self._draft.mkdir()
         self._loader = engine.loader(self._draft)
+        self._syncer = ThreadPoolExecutor(1, "kvexport-sync")
+        self._syncing: Future[None] | None = None
+        self._unsynced_bytes = 0
 
     def write(self, bucket: int, keys: ByteRows, values: Values) -> None:
         if len(keys):
             with self._errors:
                 self._loader.append(_stored_keys(np.array([bucket], ">u2"), keys), as_bytes(values))
+                self._sync_ahead(total_bytes(values))
             self._records += len(keys)
 
     def seal(self) -> None:
         with self._errors:
+            if self._syncing:
+                self._syncing.result()
             self._loader.finish()
             sizes = {file.name: file.stat().st_size for file in sorted(self._draft.iterdir())}
             (self._draft / _SEAL).write_text(json.dumps({"records": self._records, "files": sizes}))
-            for path in (*self._draft.iterdir(), self._draft):
-                sync(path)
+            self._sync_files()
+            sync(self._draft)
             self._draft.rename(self._path)
             sync(self._path.parent)
 
     def close(self) -> None:
+        self._syncer.shutdown()
         with self._errors:
             self._loader.close()
+
+    def _sync_ahead(self, nbytes: int) -> None:
+        """The disk works while we do, which leaves little for the seal to wait for."""
+        self._unsynced_bytes += nbytes
+        if self._unsynced_bytes >= _SYNC_AHEAD_BYTES and (self._syncing is None or self._syncing.done()):
+            if self._syncing:
+                self._syncing.result()  # A failed write is reported once, to whichever sync comes first.
+            self._syncing, self._unsynced_bytes = self._syncer.submit(self._sync_files), 0
+
+    def _sync_files(self) -> None:
+        for path in self._draft.iterdir():
+            sync(path)
 
 
 class DirectorySegment:

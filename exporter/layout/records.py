@@ -44,7 +44,7 @@ class Records:
         return np.zeros(len(self), bool) if self.marks is None else np.equal(self.marks, DELETED)
 
     def without_deleted(self) -> Records:
-        return self if self.marks is None else self[~self.deleted]
+        return self[~self.deleted] if self.deleted.any() else self
 
     @staticmethod
     def of(keys: Array, values: ByteRows, marks: Array | None = None) -> Records:

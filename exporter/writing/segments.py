@@ -13,12 +13,13 @@ from kvexport.backends.contract import MAX_BUCKETS, SegmentWriter, Values
 from kvexport.layout import envelope
 from kvexport.layout.codes import code_bytes, leading_bits
 from kvexport.layout.manifest import Changes, Entry
-from kvexport.layout.records import BATCH_BYTES, Records, batches_of
+from kvexport.layout.records import Records, batches_of
 from kvexport.layout.totals import Totals
 from kvexport.writing.feeds import Feed
 from kvexport.writing.findings import Findings
 from kvexport.writing.workspace import Workspace
 
+_BATCH_BYTES = 1 << 20  # Small enough to stay in the processor's cache on its way to the driver.
 _THROTTLED_BATCH_BYTES = 128 << 10
 
 
@@ -69,7 +70,7 @@ def write_segment(workspace: Workspace, pieces: Sequence[Piece], receipt: str) -
 def _write_piece(workspace: Workspace, writer: SegmentWriter, piece: Piece) -> WrittenPiece:
     result, form = WrittenPiece(), piece.entry.form
     written, deleted = [], []
-    batch_bytes = _THROTTLED_BATCH_BYTES if workspace.bytes_per_s else BATCH_BYTES
+    batch_bytes = _THROTTLED_BATCH_BYTES if workspace.bytes_per_s else _BATCH_BYTES
     for mixed in piece.feed.records(workspace, piece.span, result.findings):
         records = mixed.without_deleted()
         if piece.overlay:
