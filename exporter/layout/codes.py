@@ -14,12 +14,14 @@ from kvexport.dtypes import Array, DType, KeyType
 
 NUMBER_CODE = np.dtype(np.uint64)
 TEXT_CODE = np.dtype("S16")
+_BIG_ENDIAN = np.dtype(">u8")
 
 PARTITIONS = 256  # By the leading byte. A span is a range of them.
 EVERYTHING = range(PARTITIONS)
 
 _GOLDEN = 0x9E3779B97F4A7C15  # Odd, so multiplying by it modulo 2**64 can be undone.
-_SCATTER = np.uint64(_GOLDEN)
+_SCATTER = np.array(_GOLDEN, np.uint64)
+_SHIFTS = [np.array(64 - bits, np.uint64) for bits in range(65)]  # As arrays, which NumPy need not convert.
 _GATHER = np.uint64(pow(_GOLDEN, -1, 1 << 64))
 
 
@@ -58,12 +60,12 @@ def positions(codes: Array) -> Array:
 
 def leading_bits(codes: Array, bits: int) -> Array:
     # NumPy defines a shift by 64 as 0, which is the answer for a single bucket.
-    return (positions(codes) >> np.uint64(64 - bits)).view(np.int64)
+    return (positions(codes) >> _SHIFTS[bits]).view(np.int64)
 
 
 def code_bytes(codes: Array) -> ByteRows:
     """Big-endian, so that a store's bytewise order is the codes' order."""
-    stored = codes.astype(">u8") if codes.dtype.kind == "u" else codes
+    stored = codes.astype(_BIG_ENDIAN) if codes.dtype.kind == "u" else codes
     return stored.view(np.uint8).reshape(-1, codes.itemsize)
 
 

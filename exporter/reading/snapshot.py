@@ -172,7 +172,7 @@ def _scan_keyed(stored: StoredEntry) -> Iterator[tuple[Array, Array]]:
     form = stored.form
     for batch in filter(len, stored.checked_scan()):
         keys = integer_keys(batch.codes, form.key_type or "int64") if batch.texts is None else batch.texts
-        yield keys, np.require(form.decode(batch.values), requirements="W")
+        yield keys, form.decode(batch.values)
 
 
 def _scan_matrix(stored: StoredEntry) -> Iterator[tuple[Array, Array]]:
@@ -184,7 +184,7 @@ def _scan_matrix(stored: StoredEntry) -> Iterator[tuple[Array, Array]]:
         return
     done = 0
     for block in tensors.flat_blocks(stored):
-        yield np.arange(done, done + len(block) // dim), np.require(block.reshape(-1, dim), requirements="W")
+        yield np.arange(done, done + len(block) // dim), block.reshape(-1, dim)
         done += len(block) // dim
 
 

@@ -30,11 +30,12 @@ class StoredEntry:
 
     def fetch(self, codes: Array) -> tuple[ByteRows, Array]:
         """The value of each code, zeros where there is none, and which were found."""
-        values = np.empty((len(codes), self.form.value_bytes), np.uint8)
-        found = np.empty(len(codes), bool)
+        if len(codes) <= self._batch:
+            return self._fetch(codes)
+        values, found = np.empty((len(codes), self.form.value_bytes), np.uint8), np.empty(len(codes), bool)
         for start in range(0, len(codes), self._batch):
             batch = slice(start, start + self._batch)
-            self._fetch_into(codes[batch], values[batch], found[batch])
+            values[batch], found[batch] = self._fetch(codes[batch])
         return values, found
 
     def scan(self, span: range = EVERYTHING, oldest: int = 0) -> Iterator[Records]:
@@ -96,28 +97,39 @@ class StoredEntry:
             codes_from((part.deleted for part in parts), self.form.code),
         )
 
-    def _fetch_into(self, codes: Array, values: ByteRows, found: Array) -> None:
-        places, layers = self._places, self.entry.layers
+    def _fetch(self, codes: Array) -> tuple[ByteRows, Array]:
+        layers = self.entry.layers
         slots = leading_bits(codes, layers[0].bits if layers else 0)
         if len(layers) > 1:
             changed_codes, changed_slots = self._changed
             changed, at = find(changed_codes, codes)
             slots[changed] = changed_slots[at]
+        replies = self._ask(codes, slots)
+        if all(replies):
+            return self._split(cast("list[bytes]", replies), codes)[0], ~np.zeros(len(codes), bool)
+        found = np.fromiter(map(bool, replies), bool, len(codes))
+        self._check_absent(slots[~found])
+        values = np.zeros((len(codes), self.form.value_bytes), np.uint8)
+        values[found] = self._split(list(filter(None, replies)), codes[found])[0]
+        return values, found
+
+    def _ask(self, codes: Array, slots: Array) -> Sequence[bytes | None]:
+        """One call to the store, with the codes grouped by slot. The replies are in the codes' order again."""
+        places = self._places
+        if len(codes) == 1:  # Grouping would cost more than the rest of this lookup.
+            slot = slots.item()
+            return self.shelf.fetch([(*places[slot], 1)], code_bytes(codes)) if slot < len(places) else [None]
         counts = np.bincount(slots)[: len(places)]
         used = counts.nonzero()[0]
         probes = [(*places[slot], count) for slot, count in zip(used.tolist(), counts[used].tolist(), strict=True)]
-        asked = slots.argsort()[: sum(map(itemgetter(2), probes))]
-        replies = self.shelf.fetch(probes, code_bytes(codes[asked])) if probes else []
-
-        whole = len(asked) == len(codes) and all(replies)
-        found[:] = whole
-        if not whole:
-            asked = asked[np.fromiter(map(bool, replies), bool, len(replies))]
-            replies = list(filter(None, replies))
-            values[:] = 0
-            found[asked] = True
-            self._check_absent(slots[~found])
-        values[asked] = self._split(cast(list[bytes], replies), codes[asked] if codes.dtype.kind == "S" else None)[0]
+        if not probes:
+            return [None] * len(codes)
+        narrow = slots.astype(np.min_scalar_type(len(places)))  # NumPy sorts these by counting.
+        asked = narrow.argsort(kind="stable")[: sum(map(itemgetter(2), probes))]
+        replies = np.empty(len(codes), object)
+        replies[asked] = np.fromiter(self.shelf.fetch(probes, code_bytes(codes.take(asked))), object, len(asked))
+        listed: list[bytes | None] = replies.tolist()
+        return listed
 
     def _check_absent(self, slots: Array) -> None:
         """Only a key that was deleted, or that no delta wrote, may be absent; a tensor has no gaps."""
@@ -126,15 +138,15 @@ class StoredEntry:
         if in_delta or self.form.key_type is None:
             raise self.damaged("a record that was written is missing")
 
-    def _split(self, replies: Sequence[bytes], text_codes: Array | None) -> tuple[ByteRows, Array | None]:
+    def _split(self, replies: Sequence[bytes], codes: Array) -> tuple[ByteRows, Array | None]:
         """Rows, and for string keys the key that follows each row."""
         width, texts = self.form.value_bytes, None
-        if text_codes is not None:
+        if self.form.key_type == "string":
             texts = np.array(list(map(itemgetter(slice(width, None)), replies)), object)
             replies = list(map(itemgetter(slice(width)), replies))
-            if (key_codes(texts) != text_codes).any():
+            if (key_codes(texts) != codes).any():
                 raise self.damaged("a record holds another key than it is stored under")
-        joined = b"".join(replies)
+        joined = bytearray().join(replies)
         if len(joined) != len(replies) * width:
             raise self.damaged(f"a record does not have the {width} bytes of a row")
         return np.frombuffer(joined, np.uint8).reshape(-1, width), texts
@@ -148,7 +160,7 @@ class StoredEntry:
                 codes = codes_from(keys, self.form.code)
                 if (leading_bits(codes, layer.bits) != index).any() or (codes[1:] <= codes[:-1]).any():
                     raise self.damaged("a record is out of place")
-                batch = Records(codes, *self._split(replies, codes if codes.dtype.kind == "S" else None))
+                batch = Records(codes, *self._split(replies, codes))
                 inside = int(leading_bits(codes, 8).searchsorted(span.stop))
                 yield batch[:inside]
                 if inside < len(batch):
