@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 import time
@@ -62,6 +63,8 @@ def export(source: str, model: str | None, store: str | None, as_json: bool, **o
 
     Exit status 3 means that it is stored, but that a check or a hold kept it from going live.
     """
+    if options["max_mb_per_s"]:
+        os.nice(10)  # A server on this machine comes first, also while rows are read and sorted.
     with kvexport.open_store(store) as opened, progress_display() as progress:
         report = opened.export(source, model, progress=progress, **given(options))
     _print_report(report, opened.location, as_json)

@@ -117,7 +117,7 @@ class StoredEntry:
         """One call to the store, with the codes grouped by slot. The replies are in the codes' order again."""
         places = self._places
         if len(codes) == 1:  # Grouping would cost more than the rest of this lookup.
-            slot = slots.item()
+            slot: int = slots.item()
             return self.shelf.fetch([(*places[slot], 1)], code_bytes(codes)) if slot < len(places) else [None]
         counts = np.bincount(slots)[: len(places)]
         used = counts.nonzero()[0]
