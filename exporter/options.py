@@ -100,6 +100,18 @@ def deciding_content(options: WriteOptions) -> dict[str, Any]:
     return {name: _plain(value) for name, value in given.items() if value is not None and value is not False}
 
 
+def added_to(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of a version after a delta: those for some names only join the base's, and others replace them."""
+    merged = {**recorded, **given}
+    for name in recorded.keys() & given.keys() & {"dtype", "default_vector", "table", "no_table"}:
+        if recorded[name] != given[name]:
+            merged[name] = [
+                *(rule for rule in as_list(recorded[name]) if rule not in as_list(given[name])),
+                *as_list(given[name]),
+            ]
+    return merged
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 

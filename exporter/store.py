@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvexport.backends.connect import DEFAULT_TIMEOUT, open_backend
-from kvexport.errors import NotFoundError, OptionError
+from kvexport.errors import NotFoundError, OptionError, StoreError
 from kvexport.layout.catalog import LIVE, Model, is_name
-from kvexport.lifecycle import cleanup, diff, labels
+from kvexport.lifecycle import cleanup, labels
 from kvexport.lifecycle.copy import copy_version
 from kvexport.lifecycle.verify import Verdict, verify
 from kvexport.lifecycle.watch import Watcher
 from kvexport.options import ExportOptions, PublishOptions, WriteOptions, flag
+from kvexport.reading import diff
 from kvexport.reading.cache import Cache, CacheStats
 from kvexport.reading.history import ModelInfo, model_info
 from kvexport.reading.library import Library
@@ -128,7 +129,12 @@ class Store:
             raise ValueError(f"give {', '.join(map(flag, late))} to the job's commit, not to its writers")
         else:
             lease = Lease.join(target, job, parts, base, root)
-        return DBWriter(Commit(self._url, lease, chosen), _origin(source, step), part)
+        commit, pending = Commit(self._url, lease, chosen), lease.pending
+        if pending.base and pending.live and pending.base.number < pending.live and not chosen.stage:
+            commit.report.warn(
+                f"this delta lies over version {pending.base.number}, so it undoes the live {pending.live}"
+            )
+        return DBWriter(commit, _origin(source, step), part)
 
     def commit(
         self, model: str, job: str, *, source: str | None = None, step: int | None = None, **options: Any
@@ -140,6 +146,9 @@ class Store:
             part = jobs.gather(commit)
             with start_engine(chosen, 0) as engine:
                 return commit.finish(part, engine, _origin(source, step), patch=True)
+        except StoreError:
+            commit.lease.check(commit.model.catalog())  # Another commit of the job may have cleared its parts away.
+            raise
         finally:
             commit.lease.release()
 

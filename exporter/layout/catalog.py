@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Callable
 from typing import TypeVar
@@ -56,9 +57,14 @@ class Catalog(Struct):
     previously_live: list[int] = []  # Most recent last.
     hold: bool = False
     pending: dict[str, Pending] = {}
+    removed: list[str] = []  # The fingerprints of the last versions that went, which `watch` must not bring back.
 
     def find(self, wanted: int | str) -> Version | None:
-        number = self.labels.get(wanted) if isinstance(wanted, str) and not _NUMBER.fullmatch(wanted) else int(wanted)
+        number: int | None
+        if isinstance(wanted, str):
+            number = int(wanted) if _NUMBER.fullmatch(wanted) else self.labels.get(wanted)
+        else:
+            number = operator.index(wanted)
         return next((version for version in reversed(self.versions) if version.number == number), None)
 
     def labels_of(self, number: int) -> list[str]:
@@ -70,6 +76,8 @@ class Catalog(Struct):
         self.labels[label] = number
 
     def forget(self, numbers: set[int]) -> None:
+        gone = [version.fingerprint for version in self.versions if version.number in numbers and version.fingerprint]
+        self.removed = [*self.removed, *gone][-32:]
         self.versions = [version for version in self.versions if version.number not in numbers]
         self.previously_live = [number for number in self.previously_live if number not in numbers]
 
@@ -119,6 +127,11 @@ class Model:
 
     def _decode(self, data: bytes | None) -> Catalog:
         return Catalog() if data is None else envelope.unpack(data, Catalog, f"the catalog of {self}")
+
+
+def export_of(name: str) -> str:
+    """The export that an object is from."""
+    return name.partition(".")[0]
 
 
 def is_name(name: str) -> bool:

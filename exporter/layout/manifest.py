@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -44,6 +45,15 @@ class Entry(Struct, frozen=True):
     @property
     def nbytes(self) -> int:
         return self.totals.records * self.form.record_bytes + self.totals.text_bytes
+
+
+def full_names(entries: Mapping[str, Entry]) -> dict[str, str]:
+    """What each name stands for. A short name counts only where it cannot be mistaken."""
+    uses = Counter(entry.short_name for entry in entries.values())
+    short = {
+        entry.short_name: name for name, entry in entries.items() if entry.short_name and uses[entry.short_name] == 1
+    }
+    return short | {name: name for name in entries}
 
 
 class Manifest(Struct):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import shutil
 import socket
 import time
@@ -10,8 +11,9 @@ from functools import cache
 from pathlib import Path
 
 from kvexport.errors import OptionError, StoreError
-from kvexport.layout.catalog import Catalog, Model, Pending
-from kvexport.writing.workspace import export_of
+from kvexport.layout.catalog import Catalog, Model, Pending, export_of
+
+log = logging.getLogger("kvexport")
 
 
 def prune(model: Model, keep: int) -> list[int]:
@@ -19,15 +21,18 @@ def prune(model: Model, keep: int) -> list[int]:
     if keep < 0:
         raise OptionError(f"--keep cannot be {keep}")
 
-    def forget_old(catalog: Catalog) -> list[int]:
+    def forget_old(catalog: Catalog) -> tuple[list[int], int | None]:
         if catalog == Catalog():
             model.require(catalog)
         older = catalog.versions[: max(0, len(catalog.versions) - keep)]
         numbers = {version.number for version in older} - set(catalog.labels.values())
+        previous = catalog.previously_live[-1] if catalog.previously_live else None
         catalog.forget(numbers)
-        return sorted(numbers)
+        return sorted(numbers), previous
 
-    removed = model.update(forget_old)
+    removed, previous = model.update(forget_old)
+    if keep > 1 and previous in removed:
+        log.warning("version %s of %r is pruned, though a rollback would have gone to it", previous, model.name)
     clear_abandoned(model)
     return removed
 
@@ -55,7 +60,7 @@ def delete_model(model: Model) -> list[int]:
             model.require(catalog)
         numbers, pending = [version.number for version in catalog.versions], catalog.pending
         catalog.forget(set(numbers))
-        catalog.labels, catalog.pending, catalog.hold = {}, {}, False
+        catalog.labels, catalog.pending, catalog.hold, catalog.removed = {}, {}, False, []
         return numbers, pending
 
     numbers, ended = model.update(empty)

@@ -29,6 +29,7 @@ class Watcher:
         self._model, self._directory, self._options, self._export = model, Location.parse(directory), options, export
         self._handled: set[str] = set()
         self._refused: set[str] = set()
+        self._passed: set[tuple[str, str]] = set()
         self._seen_before: set[str] = set()
         self._complaints: set[str] = set()
         self._has_begun = False
@@ -36,43 +37,50 @@ class Watcher:
     def look(self) -> Iterator[Report]:
         """Export what has become ready. Failures are logged; those of the store are tried again at the next look."""
         try:
-            self._handled |= {version.fingerprint or "" for version in self._model.catalog().versions}
-            for source in self._ready():
+            catalog = self._model.catalog()
+            self._handled |= {*catalog.removed, *(version.fingerprint or "" for version in catalog.versions)}
+            candidates = [candidate for candidate in self._candidates() if _state(candidate) not in self._passed]
+            for source, older in self._ready(candidates):
                 try:
                     report = self._export(source.location.path)
-                except CheckpointError as error:
+                except ValueError as error:
                     self._refused.add(source.fingerprint)
                     self._complain(f"skipped until it changes: {error}")
                 else:
                     self._handled.add(source.fingerprint)
-                    self._has_begun = True
+                    self._pass(older)
                     yield report
         except (StoreError, CheckpointError) as error:
             self._complain(f"will try again: {error}")
 
-    def _ready(self) -> list[Source]:
-        """Oldest first. At the start only the newest counts, since the others would be replaced at once."""
+    def _ready(self, candidates: list[Location]) -> list[tuple[Source, list[Location]]]:
+        """Oldest first, each with those older than it. At the start only the newest counts."""
         new = []
-        for source in self._newest_first():
-            if source.fingerprint in self._handled:
-                self._has_begun = True
+        for place, candidate in enumerate(candidates[:_RECENT]):
+            source = self._opened(candidate)
+            if source and source.fingerprint in self._handled:
+                self._pass(candidates[place + 1 :])
                 break
-            if source.fingerprint not in self._refused:
-                new.append(source)
-        seen_before, self._seen_before = self._seen_before, {source.fingerprint for source in new}
-        ready = [source for source in new if source.fingerprint in seen_before]
+            if source and source.fingerprint not in self._refused:
+                new.append((source, candidates[place + 1 :]))
+        seen_before, self._seen_before = self._seen_before, {source.fingerprint for source, _ in new}
+        ready = [(source, older) for source, older in new if source.fingerprint in seen_before]
         return ready[::-1] if self._has_begun else ready[:1]
 
-    def _newest_first(self) -> Iterator[Source]:
-        for candidate in self._candidates()[:_RECENT]:
-            try:
-                source = Source(candidate.path, self._options)
-                if not any(len(entry.shape) == 2 for entry in source.chosen()):
-                    raise CheckpointError(f"{candidate} holds no table or matrix")
-            except CheckpointError as error:
-                self._complain(f"not exported: {error}")
-            else:
-                yield source
+    def _pass(self, older: list[Location]) -> None:
+        """They stay passed even when the newer checkpoint is removed or overwritten."""
+        self._passed.update(map(_state, older))
+        self._has_begun = True
+
+    def _opened(self, candidate: Location) -> Source | None:
+        try:
+            source = Source(candidate.path, self._options)
+            if any(len(entry.shape) == 2 for entry in source.chosen()):
+                return source
+            raise CheckpointError(f"{candidate} holds no table or matrix")
+        except CheckpointError as error:
+            self._complain(f"not exported: {error}")
+            return None
 
     def _candidates(self) -> list[Location]:
         directory, stated = self._directory, self._options.format
@@ -90,6 +98,12 @@ class Watcher:
         if message not in self._complaints:
             self._complaints.add(message)
             log.warning("%s", message)
+
+
+def _state(location: Location) -> tuple[str, str]:
+    with suppress(CheckpointError):
+        return location.path, location.stamp()
+    return location.path, ""
 
 
 def _by_age(locations: list[Location]) -> list[Location]:

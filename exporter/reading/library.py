@@ -52,7 +52,7 @@ class Library:
         with self._lock:
             self._live = {name: held for name, held in {**self._live, model: snapshot}.items() if held}
             if self.cache:
-                self.cache.favour([entry for held in self._live.values() for entry in held._entries.values()])
+                self.cache.favour([entry for held in self._live.values() for entry in held.stored_tables()])
 
     def _open(self, model: Model, version: Version) -> Snapshot:
         # A table that a delta left alone keeps its open segments, and its rows in memory.

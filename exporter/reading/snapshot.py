@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +12,7 @@ from kvexport.errors import Missing, NotFoundError
 from kvexport.keys import Keys, as_keys, show_key
 from kvexport.layout.catalog import Model
 from kvexport.layout.codes import integer_keys, key_codes
-from kvexport.layout.manifest import Manifest
+from kvexport.layout.manifest import Manifest, full_names
 from kvexport.layout.records import batches_of
 from kvexport.reading import pooling, tensors
 from kvexport.reading.info import TableInfo, TensorInfo, table_info, tensor_info
@@ -42,9 +41,7 @@ class Snapshot:
         self.tensors: Mapping[str, TensorInfo] = {
             name: tensor_info(name, entry) for name, entry in described.items() if not entry.form.key_type
         }
-        uses = Counter(entry.short_name for entry in described.values())
-        self._names = {e.short_name: name for name, e in described.items() if e.short_name and uses[e.short_name] == 1}
-        self._names.update({name: name for name in entries})
+        self._names = full_names(described)
 
     @staticmethod
     def of(model: Model, version: int, manifest: Manifest) -> Snapshot:
@@ -94,7 +91,7 @@ class Snapshot:
     def tensor(self, name: str, index: tensors.Index | int | slice = ()) -> Array:
         """A tensor, or the part of it at a NumPy index of integers and slices, such as `np.s_[:10, 3]`."""
         stored = self._tensor(name)
-        parts = (index,) if isinstance(index, int | slice) else index
+        parts = (index,) if isinstance(index, int | np.integer | slice) else index
         return tensors.read_part(stored, parts) if parts else tensors.read_whole(stored)
 
     def tensor_blocks(self, name: str) -> Iterator[Array]:
@@ -108,8 +105,11 @@ class Snapshot:
 
     def preload(self) -> None:
         """Open every table now, so that the first lookups are as quick as later ones."""
-        for name in self.tables:
-            self._entries[name].open()
+        for stored in self.stored_tables():
+            stored.open()
+
+    def stored_tables(self) -> list[StoredEntry]:
+        return [self._entries[name] for name in self.tables]
 
     def _rows(self, stored: StoredEntry, given: Keys, missing: OnMissing) -> tuple[Array, Array]:
         form = stored.form

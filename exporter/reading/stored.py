@@ -89,9 +89,11 @@ class StoredEntry:
         unique, newest = np.unique(np.concatenate(codes[::-1]), return_index=True)
         return unique, np.concatenate(slots[::-1])[newest]
 
-    def _changes(self, layer: Layer) -> tuple[Array, Array]:
+    def _changes(self, layer: Layer, span: range = EVERYTHING) -> tuple[Array, Array]:
+        """The written and deleted codes of the segments that reach into the span."""
+        names = layer.changes[span.start * len(layer.changes) >> 8 : -(-span.stop * len(layer.changes) >> 8)]
         what = f"the list of changed keys of {self.name!r}"
-        parts = [envelope.load(self.shelf, name, Changes, what) for name in layer.changes]
+        parts = [envelope.load(self.shelf, name, Changes, what) for name in names]
         return (
             codes_from((part.written for part in parts), self.form.code),
             codes_from((part.deleted for part in parts), self.form.code),
@@ -167,7 +169,7 @@ class StoredEntry:
                     return
 
     def _scan_deletions(self, layer: Layer, span: range) -> Iterator[Records]:
-        deleted = self._changes(layer)[1]
+        deleted = self._changes(layer, span)[1]
         codes = deleted[slice(*leading_bits(deleted, 8).searchsorted([span.start, span.stop]))]
         for batch in batches_of(len(codes), self.form.value_bytes):
             yield Records.tombstones(codes[batch], self.form.value_bytes)

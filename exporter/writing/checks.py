@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from kvexport.lifecycle.diff import diff_table
 from kvexport.options import PublishOptions
+from kvexport.reading.diff import diff_table
 from kvexport.reading.snapshot import Snapshot
 
 

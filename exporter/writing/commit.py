@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from kvexport.backends.contract import Load
 from kvexport.errors import CheckpointError, ConflictError, StoreError
 from kvexport.layout import envelope
-from kvexport.layout.catalog import LIVE, Catalog, Model, Version, check_label
+from kvexport.layout.catalog import LIVE, Catalog, Model, Version, check_label, export_of
 from kvexport.layout.manifest import Entry, Manifest
 from kvexport.layout.presence import check_present
 from kvexport.lifecycle.cleanup import clear_abandoned, prune, remove_scratch
-from kvexport.options import WriteOptions, deciding_content
+from kvexport.options import WriteOptions, added_to, deciding_content
 from kvexport.reading.snapshot import Snapshot
 from kvexport.writing.build import Build
 from kvexport.writing.checks import objections
@@ -28,7 +28,7 @@ from kvexport.writing.lease import Lease
 from kvexport.writing.parts import Part
 from kvexport.writing.report import Report, log
 from kvexport.writing.stages import Progress, Stages
-from kvexport.writing.workspace import Workspace, export_of
+from kvexport.writing.workspace import Workspace
 
 ON_HOLD = "the model is on hold after a rollback (promote a version to lift the hold)"
 
@@ -90,7 +90,9 @@ class Commit:
             for name, entry in self.base.entries.items()
             if patch
         }
-        options = {**(self.base.options if patch else {}), **deciding_content(self.options)}
+        options = deciding_content(self.options)
+        if patch:
+            options = added_to(self.base.options, options)
         return self.publish(self.build(drafts, engine, staying, options), origin)
 
     def build(

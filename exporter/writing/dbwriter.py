@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import TracebackType
@@ -15,6 +16,7 @@ from kvexport.errors import CheckpointError, NotFoundError
 from kvexport.keys import Keys, as_keys, as_sequence, guess_key_type
 from kvexport.layout.codes import key_codes, numbered_codes
 from kvexport.layout.form import Form
+from kvexport.layout.manifest import full_names
 from kvexport.layout.records import Records, batches_of
 from kvexport.writing import jobs
 from kvexport.writing.commit import Commit, Origin
@@ -36,6 +38,8 @@ class DBWriter:
         self._commit, self._origin, self._part_number = commit, origin, part
         self._parts = PartWriter(commit.workspace)
         self._ended: str | None = None
+        self._full_names = full_names(commit.base.entries)
+        weakref.finalize(self, commit.lease.release)  # One that is dropped unfinished must not hold its lease for ever.
 
     def __enter__(self) -> DBWriter:
         return self
@@ -48,7 +52,7 @@ class DBWriter:
 
     def add(self, name: str, values: Any, *, table: bool | None = None) -> None:
         """A whole tensor. `table` says whether a matrix is an embedding table; by default its name and shape do."""
-        with self._step(name):
+        with self._step(name) as name:
             array = _as_array(values)
             self._add_slice(name, array.shape, (0,) * array.ndim, array, table)
 
@@ -56,12 +60,12 @@ class DBWriter:
         self, name: str, shape: Sequence[int], start: Sequence[int], values: Any, *, table: bool | None = None
     ) -> None:
         """The box of a tensor of `shape` whose lowest corner is `start`. Slices must cover it exactly once."""
-        with self._step(name):
+        with self._step(name) as name:
             self._add_slice(name, shape, start, _as_array(values), table)
 
     def add_rows(self, name: str, keys: Keys, vectors: Any) -> None:
         """Rows [n, dim] under integer or string keys, in any order and any number of calls."""
-        with self._step(name):
+        with self._step(name) as name:
             keys, rows = as_sequence(keys), _as_array(vectors)
             known = self._known(name)
             if not len(keys) and rows.ndim < 2:
@@ -70,12 +74,13 @@ class DBWriter:
             if rows.ndim != 2 or len(rows) != len(keys) or rows.dtype.hasobject:
                 raise ValueError(f"{len(keys)} keys need as many rows of numbers, not the shape {list(rows.shape)}")
             if known and not hasattr(vectors, "dtype") and is_float(dtype_named(known.dtype)):
-                rows = rows.astype(dtype_named(known.dtype))  # Python's own numbers have no dtype to keep.
+                with np.errstate(over="raise"):
+                    rows = rows.astype(dtype_named(known.dtype))  # Python's own numbers have no dtype to keep.
             if known and not known.key_type:
                 self._patch_matrix(name, known, as_keys(keys, "int64"), rows)
                 return
-            key_type = known.key_type if known and known.key_type else guess_key_type(keys)
-            declared = Declared(name_of(rows.dtype), rows.shape[1:], key_type)
+            key_type = known.key_type if known and known.key_type and not known.keyless else guess_key_type(keys)
+            declared = Declared(name_of(rows.dtype), rows.shape[1:], key_type, keyless=not len(keys))
             self._parts.part.declare(name, known or declared)
             self._parts.part.declare(name, declared)
             for batch in batches_of(len(rows), rows.shape[1] * rows.itemsize):
@@ -84,7 +89,7 @@ class DBWriter:
 
     def delete_rows(self, name: str, keys: Keys) -> None:
         """In a delta, remove rows. Keys that are not there are ignored; of several calls on a key, the last counts."""
-        with self._step(name):
+        with self._step(name) as name:
             if not self._commit.lease.pending.base:
                 raise ValueError("rows can be deleted only in a delta, such as store.writer(model, base='live')")
             known = self._known(name)
@@ -103,7 +108,7 @@ class DBWriter:
         if self._ended == "finished":
             return self.report
         try:
-            with self._step(None):
+            with self._guarded():
                 part = self._parts.close()
                 if self._part_number is not None:
                     jobs.hand_in(self._commit, self._part_number, part)
@@ -124,23 +129,34 @@ class DBWriter:
             self._commit.abort()
 
     @contextmanager
-    def _step(self, name: str | None) -> Iterator[None]:
+    def _step(self, name: str) -> Iterator[str]:
+        """One call on an entry. Gives its full name, since in a delta a short one means the base's entry."""
+        with self._guarded():
+            try:
+                if not (isinstance(name, str) and name.encode()):
+                    raise ValueError("a name must be a string that is not empty")
+                yield self._full_names.get(name, name)
+            except CheckpointError:
+                raise
+            except (ValueError, FloatingPointError) as error:
+                raise CheckpointError(f"{name!r}: {error}") from None
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
         if self._ended:
             raise CheckpointError(f"this writer has {self._ended} and can publish nothing more; start a new one")
         try:
-            if name is not None and not (isinstance(name, str) and name.encode()):
-                raise ValueError("a name must be a string that is not empty")
             yield
         except BaseException as error:
             self._ended = f"failed ({error})"
-            if name is not None and type(error) in (ValueError, UnicodeEncodeError):
-                raise CheckpointError(f"{name!r}: {error}") from None
             raise
 
     def _add_slice(
         self, name: str, shape: Sequence[int], start: Sequence[int], values: Array, table: bool | None
     ) -> None:
         declared = Declared(name_of(values.dtype), tuple(map(operator.index, shape)), table=table)
+        if (known := self._known(name)) and known.key_type:
+            raise ValueError(f"it is {known}, so it takes add_rows")
         if min(declared.shape, default=0) < 0:
             raise ValueError(f"{list(shape)} is not a shape")
         self._parts.add_slice(name, declared, tuple(map(operator.index, start)), values)
@@ -184,7 +200,10 @@ def _as_array(values: Any) -> Array:
         raise ValueError("its rows are of unequal width") from None
     if array.dtype.kind in "OSUT":
         # As objects from the start, since NumPy's own strings lose trailing NULs.
-        return as_keys(np.asarray(values, object).ravel(), "string").reshape(array.shape)
+        strings = np.asarray(values, object).ravel()
+        if not all(isinstance(text, str | bytes) for text in strings):
+            raise ValueError("its values must be all numbers or all strings")
+        return as_keys(strings, "string").reshape(array.shape)
     if array.dtype.kind not in "biufc" and not array.dtype.name.startswith(("bfloat", "float", "int", "uint")):
         raise ValueError(f"values of the type {array.dtype} cannot be stored")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
@@ -194,6 +213,8 @@ def _from_torch(tensor: Any) -> Array:
     """Through its bytes, since PyTorch does not hand bfloat16 or float8 to NumPy."""
     import torch
 
-    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+        raise ValueError("only a dense tensor can be stored; call to_dense() or dequantize() first")
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
     array: Array = flat.view(torch.uint8).numpy().view(dtype_named(str(tensor.dtype).removeprefix("torch.")))
     return array.reshape(tuple(tensor.shape))

@@ -12,8 +12,7 @@ import numpy as np
 from kvexport.errors import CheckpointError, StoreError
 from kvexport.layout.records import Records
 from kvexport.readers.checkpoint import Entry, KeyedRows, Slice, Stream
-from kvexport.writing.jobs import load_part, store_part
-from kvexport.writing.parts import Part, PartWriter, row_values
+from kvexport.writing.parts import Part, PartWriter, load_part, row_values, store_part
 from kvexport.writing.repeats import mark_for
 from kvexport.writing.source import Source, declared, digest_text
 from kvexport.writing.stages import Stages

@@ -3,20 +3,8 @@
 from __future__ import annotations
 
 from kvexport.errors import CheckpointError
-from kvexport.layout import envelope
 from kvexport.writing.commit import Commit
-from kvexport.writing.parts import Part
-from kvexport.writing.workspace import Workspace
-
-
-def store_part(workspace: Workspace, name: str, part: Part) -> None:
-    """The last attempt at a part replaces earlier ones whole, so a retried part counts once."""
-    workspace.scratch.put(workspace.name(f"part-{name}"), [envelope.pack(part)], durable=False)
-
-
-def load_part(workspace: Workspace, name: str) -> Part | None:
-    data = workspace.scratch.get(workspace.name(f"part-{name}"))
-    return None if data is None else envelope.unpack(data, Part, f"part {name} of an export to {workspace.model}")
+from kvexport.writing.parts import Part, load_part, store_part
 
 
 def hand_in(commit: Commit, number: int, part: Part) -> None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import msgpack
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvexport.boxes import Box, boxes_of
 from kvexport.dtypes import Array, KeyType, raw_bytes
 from kvexport.errors import CheckpointError
+from kvexport.layout import envelope
 from kvexport.layout.form import MAX_ROW_BYTES
 from kvexport.layout.records import Records, batches_of
 from kvexport.writing.runs import RUN_BYTES, Run, RunWriter
@@ -27,6 +29,7 @@ class Declared(Struct, frozen=True):
     table: bool | None = None  # None leaves it to the name and shape.
     short_name: str | None = None
     same_as: str | None = None
+    keyless: bool = False  # Only an empty list of keys came, so the key type is a guess.
 
     def __str__(self) -> str:
         if self.key_type:
@@ -52,8 +55,13 @@ class Part(Struct):
     def declare(self, name: str, declared: Declared) -> Staged:
         staged = self.entries.setdefault(name, Staged(declared))
         first = staged.declared
+        if first.keyless and declared.key_type:
+            first = replace(first, key_type=declared.key_type, keyless=declared.keyless)
+        elif declared.keyless and first.key_type:
+            declared = replace(declared, key_type=first.key_type)
         if (first.dtype, first.shape, first.key_type) != (declared.dtype, declared.shape, declared.key_type):
-            raise CheckpointError(f"{name!r} was given first as {first}, then as {declared}; all of it must agree")
+            raise CheckpointError(f"{name!r} is {first}, so it cannot also be {declared}")
+        staged.declared = replace(first, table=declared.table) if first.table is None else first
         return staged
 
     def extend(self, other: Part) -> None:
@@ -117,3 +125,13 @@ def row_values(name: str, vectors: Array) -> Array:
     if not 0 < row_bytes <= MAX_ROW_BYTES:
         raise CheckpointError(f"{name!r} has rows of {row_bytes} bytes; they must have 1 to {MAX_ROW_BYTES}")
     return np.reshape(raw_bytes(vectors), (len(vectors), row_bytes))
+
+
+def store_part(workspace: Workspace, name: str, part: Part) -> None:
+    """The last attempt at a part replaces earlier ones whole, so a retried part counts once."""
+    workspace.scratch.put(workspace.name(f"part-{name}"), [envelope.pack(part)], durable=False)
+
+
+def load_part(workspace: Workspace, name: str) -> Part | None:
+    data = workspace.scratch.get(workspace.name(f"part-{name}"))
+    return None if data is None else envelope.unpack(data, Part, f"part {name} of an export to {workspace.model}")

@@ -97,6 +97,9 @@ class Source:
             for glob in given:
                 if not matches(glob, *names):
                     yield f"{flag(key)} {glob!r} matches nothing in {self.location}; `kvexport inspect` lists the names"
+        bare = [rule.value for rule in parse_rules(self.options.dtype, "--dtype") if rule.glob is None]
+        if bare and not any(choose(entry.name, declared(entry), self.options, None).table for entry in self.chosen()):
+            yield f"--dtype {bare[-1]} applies to embedding tables, and there are none; name some with --table"
 
     def lineage(self) -> str:
         """The same for a full checkpoint and its increments, when they are exported alike."""

@@ -56,7 +56,3 @@ class Workspace:
             cost, now = nbytes / self.bytes_per_s, time.monotonic()
             self._free_at = max(self._free_at, now - cost) + cost
             time.sleep(max(0.0, self._free_at - now))
-
-
-def export_of(name: str) -> str:
-    return name.partition(".")[0]

@@ -100,3 +100,7 @@ def test_delete_frees_everything_but_never_gives_a_number_again(store, store_url
         store.snapshot("m")
     assert not objects(store_url)
     assert write_table(store, KEYS, VECTORS).version == 2
+
+
+def test_a_table_with_all_new_keys_has_drifted(store):
+    assert "drifted by inf" in write_table(store, KEYS + 1, VECTORS, max_drift=10).held_back[0]

@@ -76,3 +76,17 @@ def test_the_command_runs_until_it_is_stopped(store_url, tmp_path):
         finally:
             process.terminate()
     assert process.returncode == 0
+
+
+def test_it_never_goes_back(lmdb_url, tmp_path):
+    store = kvexport.open_store(lmdb_url)
+    watcher = store.watcher(tmp_path, "m")
+    newest = [save_files(tmp_path, step) for step in (1, 2, 3)][-1]
+    assert settled(watcher) == [1]
+    newest.unlink()
+    assert settled(watcher) == []
+    save_files(tmp_path, 4)
+    assert settled(watcher) == [2]
+    store.rollback("m")
+    store.delete("m", 2)
+    assert settled(store.watcher(tmp_path, "m")) == []

@@ -153,7 +153,7 @@ BAD_CALLS = {
     "overlap.*16 elements": lambda w: (w.add_slice("w", (3, 4), (0, 0), ONES), w.add_slice("w", (3, 4), (1, 0), ONES)),
     "overlaps another": lambda w: (w.add_slice("w", (4, 4), (0, 0), ONES), w.add_slice("w", (4, 4), (1, 0), ONES)),
     "does not lie within": lambda w: w.add_slice("w", (3, 4), (2, 0), ONES),
-    "first as a float32 tensor": lambda w: (w.add_slice("w", (4, 4), (0, 0), ONES), w.add("w", ONES)),
+    "cannot also be a float32 tensor": lambda w: (w.add_slice("w", (4, 4), (0, 0), ONES), w.add("w", ONES)),
     "only in a delta": lambda w: w.delete_rows("t", [1]),
     "nothing to export": lambda w: None,
 }

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -130,3 +132,30 @@ def test_a_deeprec_increment_costs_only_its_own_rows(store, tmp_path):
         assert scanned(store.snapshot("m")) == as_dict(KEYS, vectors)
         assert store.verify("m", against=tmp_path).ok
     assert store.export(tmp_path, "m", dtype="float16").base is None
+
+
+def test_a_short_name_in_a_delta_means_the_bases_entry(lmdb_url):
+    store = kvexport.open_store(lmdb_url)
+    store.export(Path(__file__).parents[1] / "corpus" / "tf2_keras_checkpoint" / "model", "m")
+    write_table(store, [0], VECTORS[:1], name="user/embeddings", base="live")
+    assert store.snapshot("m").tables.keys() == store.snapshot("m", 1).tables.keys()
+    rows = store.snapshot("m").lookup("user/embeddings", [0, 1])
+    assert rows.found.all() and np.array_equal(rows.vectors[0], VECTORS[0])
+
+
+def test_what_a_delta_would_silently_lose_is_refused_or_said(lmdb_url):
+    store = kvexport.open_store(lmdb_url)
+    write_table(store, KEYS, VECTORS.astype(np.float16))
+    with pytest.raises(kvexport.CheckpointError, match="takes add_rows"), store.writer("m", base="live") as writer:
+        writer.add("t", VECTORS)
+    with pytest.raises(kvexport.CheckpointError, match="overflow"):
+        write_table(store, [1], [[1e6] * 8], base="live")
+    write_table(store, [1], [[1] * 8], base="live")
+    assert "undoes the live 2" in write_table(store, [2], [[1] * 8], base=1).warnings[0]
+
+
+def test_a_writers_dtype_joins_those_that_later_deltas_inherit(lmdb_url, tmp_path):
+    store, source = kvexport.open_store(lmdb_url), checkpoint(tmp_path, {"t": (KEYS, VECTORS)})
+    store.export(source, "m", dtype="int8")
+    write_table(store, KEYS, VECTORS, name="u", base="live", dtype={"u": "float16"})
+    assert store.export(source, "m", delta=True).rows_written == 0

@@ -92,3 +92,11 @@ def test_writers_must_agree_and_a_job_can_be_discarded(lmdb_url):
         write_rank(lmdb_url, 1, dtype="int8")
     store.discard("m", "step-5")
     assert not objects(lmdb_url)
+
+
+def test_a_rank_without_rows_has_no_say_in_the_key_type(lmdb_url):
+    store = kvexport.open_store(lmdb_url)
+    for part, keys in enumerate([[], ["a"], []]):
+        write_table(store, keys, VECTORS[: len(keys)], job="j", part=part, parts=3)
+    store.commit("m", "j")
+    assert scanned(store.snapshot("m")) == as_dict([b"a"], VECTORS[:1])

@@ -23,7 +23,7 @@ class TableDiff:
     changed: int = 0
     mean_distance: float = 0.0  # Euclidean, over the changed rows that are finite in both versions.
     max_distance: float = 0.0
-    drift: float = 0.0  # How far all shared rows moved, as a share of their old norm: |new - old| / |old|.
+    drift: float = 0.0  # |new - old| / |old| over all shared rows; infinite if they share none, or differ in width.
 
 
 @dataclass
@@ -49,6 +49,8 @@ def diff_table(old: Snapshot, new: Snapshot, name: str) -> TableDiff:
     shared = 0
     if before and after and (before.key_type == "string") == (after.key_type == "string"):
         shared = _compare_rows(old, new, name, result)
+    if before and after and before.rows and after.rows and not shared:
+        result.drift = math.inf
     result.added, result.removed = (info.rows - shared if info else 0 for info in (after, before))
     return result
 
