@@ -79,8 +79,8 @@ class Store:
         return self._library.cache.stats() if self._library.cache else None
 
     def models(self) -> list[str]:
-        names = sorted({*self._backend.models(), *self._library.models_seen})
-        return [name for name in names if self._library.catalog(self._existing(name)).versions]
+        """With those whose catalog is damaged or lost, which raise a StoreError when they are read."""
+        return [name for name in sorted({*self._backend.models(), *self._library.models_seen}) if self._is_listed(name)]
 
     def history(self, model: str) -> ModelInfo:
         found = self._existing(model)
@@ -221,6 +221,13 @@ class Store:
         from kvexport.lifecycle.restore import restore
 
         restore(self.snapshot(model, version), Path(out), format)
+
+    def _is_listed(self, name: str) -> bool:
+        try:
+            return bool(self._library.catalog(self._existing(name)).versions)
+        except StoreError:
+            self._backend.models()  # Raises if the fault is the whole store's.
+            return True
 
     def _existing(self, name: str) -> Model:
         if not is_name(name):

@@ -23,6 +23,14 @@ def check_size(size: int, settings: Settings) -> None:
 
 
 def decompress(body: bytes, encoding: str, settings: Settings) -> bytes:
+    limit = int(settings.max_body_mb * MIB)
+    plain = inflate(body, encoding, limit)
+    check_size(limit + 1 if plain is None else len(plain), settings)
+    return plain or b""
+
+
+def inflate(body: bytes, encoding: str, limit: int) -> bytes | None:
+    """None if it would be longer than `limit`."""
     encoding = encoding.lower()
     if encoding in ("", "identity"):
         return body
@@ -30,10 +38,11 @@ def decompress(body: bytes, encoding: str, settings: Settings) -> bytes:
         raise malformed(f"the Content-Encoding {encoding!r:.40} is not gzip or deflate")
     stream = zlib.decompressobj(_WINDOW_BITS[encoding])
     try:
-        plain = stream.decompress(body, int(settings.max_body_mb * MIB) + 1)
+        plain = stream.decompress(body, limit + 1)
     except zlib.error as error:
         raise malformed(f"the body is not valid {encoding}: {error}") from None
-    check_size(len(plain), settings)
+    if len(plain) > limit:
+        return None
     if not stream.eof or stream.unused_data:
         raise malformed(f"the body is not one whole {encoding} stream")
     return plain

@@ -7,7 +7,7 @@ from functools import partial
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 
-from kvexport.errors import StoreError
+from kvexport.errors import NotFoundError, StoreError
 from kvexport.server import metrics
 from kvexport.server.failures import Failure
 from kvexport.server.messages import Status
@@ -28,7 +28,7 @@ async def liveness() -> Response:
 
 @router.get("/readyz", **documented(Status))
 async def readiness(service: Served) -> Response:
-    """The store answers now, and some model has a live version."""
+    """The store answers now, and the live version of some model can be read."""
     await require_ready(service)
     return respond(document(Status("ready")))
 
@@ -45,9 +45,19 @@ async def prometheus_metrics(service: Served) -> Response:
 async def require_ready(service: Service) -> None:
     """Its messages name no store or model, because probes need no key."""
     try:
-        models = await service.versions.survey()
+        live = [model.name for model in await service.versions.survey() if model.live is not None]
+        await _probe_any(service, live)
     except StoreError as error:
         service.store_failed(error)
         raise Failure(503, "not_ready", "the store is unreachable or has lost data; the log says more") from None
-    if all(model.live is None for model in models):
-        raise Failure(503, "not_ready", "no model has a live version yet; export one")
+
+
+async def _probe_any(service: Service, models: list[str]) -> None:
+    """One damaged model must not take every server of all the others out of service."""
+    for model in models:
+        try:
+            with suppress(NotFoundError):
+                return await service.versions.read(model, None, lambda snapshot: service.catalogs.run(snapshot.probe))
+        except StoreError as error:
+            service.store_failed(error)
+    raise Failure(503, "not_ready", "no model has a live version that can be read; export one")

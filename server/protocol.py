@@ -8,6 +8,8 @@ from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from kvexport.server.bodies import malformed
+
 _HELD_BYTES = 16 << 10
 _TLS_CLOSE_SECONDS = 1.0
 
@@ -15,6 +17,16 @@ _TLS_CLOSE_SECONDS = 1.0
 class JoiningProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(cast(asyncio.Transport, _JoiningTransport(transport, self.loop)))
+
+    def send_400_response(self, msg: str) -> None:
+        body = (
+            malformed("this is not a valid HTTP request, or its URL is over 64 KiB; POST many keys instead")
+            .reply()
+            .body
+        )
+        head = b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\ncontent-length: %d\r\nconnection: close"
+        self.transport.write(head % len(body) + b"\r\n\r\n" + body)
+        self.transport.close()
 
     def shutdown(self) -> None:
         idle = self.cycle is None or self.cycle.response_complete

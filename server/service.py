@@ -5,6 +5,9 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
+import multiprocessing
+import os
+import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -41,11 +44,12 @@ class Service:
         # Apart, so that neither small lookups nor new versions ever queue behind large requests.
         self.small = Lane(16, settings)
         self.large = Lane(4, settings)
-        self._catalogs = Lane(8, settings)
+        self.catalogs = Lane(8, settings)
         self._batches = Batches(self.small if self.store.remote else None)
-        self.versions = Versions(self.store, self._catalogs)
+        self.versions = Versions(self.store, self.catalogs)
         self.cache_meter = metrics.CacheMeter(self.store)
         self._complained = -math.inf
+        self._supervisor = multiprocessing.parent_process()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -70,6 +74,9 @@ class Service:
         encoding = headers.get("content-encoding", "")
         if len(body) <= SMALL_BODY_BYTES and not encoding:
             return parser(body)
+        if len(body) <= SMALL_BODY_BYTES and (plain := bodies.inflate(body, encoding, SMALL_BODY_BYTES)) is not None:
+            bodies.check_size(len(plain), self.settings)
+            return parser(plain)
         return await self.large.run(lambda: parser(bodies.decompress(body, encoding, self.settings)))
 
     async def lookup(self, model: str, request: LookupRequest, media_type: str, render: Render) -> Reply:
@@ -92,9 +99,12 @@ class Service:
             log.warning("The store failed: %s", error)
 
     async def _tidy(self) -> None:
-        for lane in (self.small, self.large, self._catalogs):
+        for lane in (self.small, self.large, self.catalogs):
             lane.expire()
         self.cache_meter.read()
+        if self._supervisor and not self._supervisor.is_alive():
+            self._supervisor = None
+            os.kill(os.getpid(), signal.SIGTERM)  # Nobody is left to stop this worker, and it holds the port.
 
     async def _repeat(self, chore: Callable[[], Awaitable[object]], seconds: float) -> None:
         while True:

@@ -26,7 +26,9 @@ class Settings:
     host: str = _setting("127.0.0.1", "The address to listen on.", "ADDRESS")
     port: int = _setting(8000, "The port; 0 takes a free one.", "N", click.IntRange(0, 65535))
     workers: int = _setting(1, "Server processes.", "N", _COUNT)
-    cache_mb: float | None = _setting(None, "Keep this much of the rows in each worker's memory.", "N", _AMOUNT)
+    cache_mb: float | None = _setting(
+        None, "Keep this much of the rows in each worker's memory.", "N", click.FloatRange(0, 1e9)
+    )
     api_keys: str | None = _setting(None, "Require one of these keys. Prefer the variable to the flag.", "KEY,...")
     api_keys_file: str | None = _setting(None, "Require one of the keys in this file, one a line.", "FILE", _FILE)
     tls_cert: str | None = _setting(None, "Serve HTTPS with this PEM certificate chain.", "FILE", _FILE)

@@ -28,6 +28,7 @@ Version = Annotated[str | None, Query(description="A number or a label. The live
 router = APIRouter(tags=["v1"])
 
 
+# The gateway answers this route before FastAPI sees it. Here it gets its place in the OpenAPI document.
 @router.post(LOOKUP_ROUTE, **documented(messages.LookupReply, messages.LookupRequest, _BOTH))
 async def lookup(model: str, request: Request, service: Served) -> Response:
     """Rows of several tables, all from one version. `Content-Type` and `Accept` each choose JSON or msgpack."""
@@ -37,7 +38,7 @@ async def lookup(model: str, request: Request, service: Served) -> Response:
 @router.get("/v1/models", **documented(messages.ModelList))
 async def list_models(service: Served) -> Response:
     """Every model, with its versions and labels."""
-    models = await service.small.run(partial(read_models, service.store))
+    models = await service.catalogs.run(partial(read_models, service.store))
     summaries = [messages.ModelSummary(m.name, m.live, m.labels, m.hold, m.versions) for m in models]
     return respond(document(messages.ModelList(summaries)))
 
@@ -45,7 +46,7 @@ async def list_models(service: Served) -> Response:
 @router.get("/v1/models/{model}", **documented(messages.ModelReply))
 async def describe_model(model: str, service: Served, version: Version = None) -> Response:
     """A model's versions and labels, and the tables and tensors of one version."""
-    return respond(await service.small.run(partial(_describe, service.store, model, version)))
+    return respond(await service.catalogs.run(partial(_describe, service.store, model, version)))
 
 
 @router.get("/v1/models/{model}/tables/{name:path}", **documented(messages.LookupReply, None, _BOTH))
@@ -60,6 +61,7 @@ async def get_rows(
     dtype: messages.ReplyDtype | None = None,
 ) -> Response:
     """One table's rows, for curl and browsers. The reply is that of a lookup."""
+    _refuse_other_parameters(request, "key", "version", "missing", "dtype")
     keys = _exact_keys(request) if "\N{REPLACEMENT CHARACTER}" in "".join(key) else key
     query = messages.LookupRequest({name: messages.TableQuery(keys)}, version, missing, dtype)
     return respond(await service.lookup(model, query, choose(request.headers.get("accept", "")), render_v1))
@@ -76,6 +78,7 @@ async def get_tensor(
     format: Annotated[Literal["json", "msgpack", "npy"] | None, Query(description="Overrides `Accept`.")] = None,
 ) -> Response:
     """A tensor, or a part of it."""
+    _refuse_other_parameters(request, "version", "slice", "format")
     media_type = _FORMATS[format] if format else choose(request.headers.get("accept", ""), (*_BOTH, NPY))
     index = [_axis(text) for text in part.split(",")] if part else []
 
@@ -85,6 +88,13 @@ async def get_tensor(
         return await service.large.run(partial(_read_tensor, snapshot, name, index, media_type))
 
     return respond(await service.versions.read(model, version, read))
+
+
+def _refuse_other_parameters(request: Request, *known: str) -> None:
+    """A mistyped `version` must not quietly give the live one."""
+    for name in request.query_params:
+        if name not in known:
+            raise ValueError(f"the parameter {name!r:.80} is not one of {', '.join(known)}")
 
 
 def _describe(store: Store, model: str, version: str | None) -> Reply:

@@ -81,7 +81,7 @@ async def repository_index(service: Served) -> Response:
     """Every version of every model."""
     index = [
         {"name": model.name, "version": str(version.version), "state": "READY", "reason": ""}
-        for model in await service.small.run(partial(read_models, service.store))
+        for model in await service.catalogs.run(partial(read_models, service.store))
         for version in model.versions
     ]
     return respond(document(index))
@@ -125,7 +125,7 @@ async def infer(model: str, request: Request, service: Served, version: str | No
 
 async def _metadata(model: str, service: Served, version: str | None) -> ModelMetadata:
     snapshot = await service.versions.snapshot(model, version)
-    history = await service.small.run(partial(service.store.history, model))
+    history = await service.catalogs.run(partial(service.store.history, model))
     metadata = ModelMetadata(model, [str(info.version) for info in history.versions], _PLATFORM, [], [])
     for name, table in snapshot.tables.items():
         if datatype := datatype_of(dtype_named(table.dtype)):

@@ -74,7 +74,7 @@ class Versions:
                     raise
 
     async def survey(self) -> list[ModelInfo]:
-        """Read every model's history, and start opening the live versions that are new to us."""
+        """Read the history of every model that is not lost or damaged, and start opening new live versions."""
         return await asyncio.shield(self._once("survey", self._survey))
 
     async def refresh(self) -> None:
@@ -91,7 +91,7 @@ class Versions:
                 self._load(name)
 
     async def _survey(self) -> list[ModelInfo]:
-        self.models = await self._lane.run(partial(read_models, self._store))
+        self.models = await self._lane.run(partial(read_models, self._store, StoreError))
         for model in self.models:
             if model.live is not None and (model.name, LIVE) not in self._readings:
                 self._load((model.name, LIVE))
@@ -146,9 +146,9 @@ class Versions:
         return self._flights[key]
 
 
-def read_models(store: Store) -> list[ModelInfo]:
+def read_models(store: Store, *ignored: type[Exception]) -> list[ModelInfo]:
     models = []
     for name in store.models():
-        with suppress(NotFoundError):  # Deleted since it was listed.
+        with suppress(NotFoundError, *ignored):  # It may have been deleted since it was listed.
             models.append(store.history(name))
     return models

@@ -15,7 +15,6 @@ from weakref import WeakSet
 
 from kvexport.backends.contract import ByteRows
 from kvexport.dtypes import Array
-from kvexport.errors import StoreError
 from kvexport.layout.catalog import Model
 from kvexport.layout.manifest import Entry
 from kvexport.reading.loader import scan_elsewhere
@@ -47,6 +46,7 @@ class CachedEntry(StoredEntry):
         self.whole: WholeTable | None = None
         self.hot: HotRows | None = None
         self.to_load = False
+        self.failures = 0
         self.whole_bytes = WholeTable.size(entry.form, entry.totals.records)
         self._cache = cache
         self._admitted = False
@@ -93,6 +93,7 @@ class Cache:
         self._live: WeakSet[StoredEntry] = WeakSet()
         self._lock = threading.RLock()
         self._loading = False
+        self._changed = threading.Event()
 
     def stats(self) -> CacheStats:
         with self._lock:
@@ -105,12 +106,14 @@ class Cache:
             self._share_out()
         if entry.to_load and entry.whole_bytes <= _LOAD_AT_ONCE_BYTES:
             self._load(entry)
+        self._start_loading()
 
     def favour(self, live: Collection[StoredEntry]) -> None:
         """The tables of live versions come first; others get what is left."""
         with self._lock:
             self._live = WeakSet(live)
             self._share_out()
+        self._start_loading()
 
     def close(self) -> None:
         with self._lock:
@@ -132,32 +135,43 @@ class Cache:
             for entry in rest:
                 entry.assign(whole=False, hot_bytes=room * entry.whole_bytes // total)
             room = 0 if rest else room
-        if not self._loading and any(entry.to_load for entry in by_size):
-            self._loading = True
-            threading.Thread(target=self._load_all, name="kvexport-cache", daemon=True).start()
 
     def _load_all(self) -> None:
         while True:
             with self._lock:
                 waiting = (entry for entry in self._entries if entry.to_load)
-                entry = min(waiting, key=lambda entry: entry.whole_bytes, default=None)
+                entry = min(waiting, key=lambda entry: (entry.failures, entry.whole_bytes), default=None)
                 if entry is None:
                     self._loading = False
                     return
-            self._load(entry)
+            if not self._load(entry):
+                pause = 2 ** min(entry.failures, 8) / 4
+                del entry  # Its version may be let go of meanwhile.
+                self._changed.wait(pause)
+                self._changed.clear()
 
-    def _load(self, entry: CachedEntry) -> None:
-        whole = None
+    def _start_loading(self) -> None:
+        with self._lock:
+            self._changed.set()
+            if not self._loading and any(entry.to_load for entry in self._entries):
+                self._loading = True
+                threading.Thread(target=self._load_all, name="kvexport-cache", daemon=True).start()
+
+    def _load(self, entry: CachedEntry) -> bool:
+        """False if it failed, and is to be tried again."""
         try:
             whole = WholeTable(entry.form, entry.entry.totals.records, self._batches(entry))
         except _CancelledError:
-            return
-        except (StoreError, OSError, MemoryError, ValueError) as error:
-            log.warning("%r stays in the store, since it could not be loaded into memory: %s", entry.name, error)
+            return True
+        except Exception as error:
+            entry.failures += 1
+            if entry.failures == 2:  # Once may only mean that its version was replaced and pruned.
+                log.warning("%r is read from the store until it can be loaded into memory: %s", entry.name, error)
+            return False
         with self._lock:
-            if whole and entry.to_load:
-                entry.whole, entry.hot = whole, None
-            entry.to_load = False
+            if entry.to_load:
+                entry.whole, entry.hot, entry.to_load = whole, None, False
+        return True
 
     def _batches(self, entry: CachedEntry) -> Iterator[tuple[Array, ByteRows]]:
         if entry.whole_bytes <= _LOAD_AT_ONCE_BYTES:

@@ -25,9 +25,11 @@ def scan_elsewhere(url: str, model: str, stored: StoredEntry) -> Generator[tuple
     """Codes and values in code order. Raises at the end unless they fit the digest."""
     form = stored.form
     row = np.dtype([("code", form.code), ("value", np.uint8, (form.value_bytes,))])
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+    environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+    # Not `-m`, which would import from the working directory: that may be a checkpoint's.
+    program = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from {__name__} import _main; _main()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-m", __name__], env=environment, **pipes) as process:  # type: ignore[call-overload]
+    with subprocess.Popen([sys.executable, "-c", program], env=environment, **pipes) as process:  # type: ignore[call-overload]
         try:
             process.stdin.write(msgspec.msgpack.encode((url, model, stored.name, stored.entry)))  # Never in `ps`.
             process.stdin.close()
@@ -53,7 +55,3 @@ def _main() -> None:
             sys.stdout.buffer.write(np.hstack([codes, batch.values]).data)
     except StoreError as error:
         sys.exit(str(error))
-
-
-if __name__ == "__main__":
-    _main()

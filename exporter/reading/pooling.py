@@ -35,7 +35,10 @@ def flat_weights(weights: Iterable[Any], lengths: Array) -> Array:
 
 
 def pool(vectors: Array, lengths: Array, combiner: Combiner, weights: Array | None, counted: Array | None) -> Array:
-    """Rows that are not `counted` are left out of their bags. A bag with nothing in it gives zeros."""
+    """Rows that are not `counted` are left out of their bags. A bag with nothing in it gives zeros.
+
+    The result is float32 or float64, so that the caller rounds only once.
+    """
     if combiner not in COMBINERS:
         raise ValueError(f"the combiner {combiner!r:.40} is not one of {', '.join(COMBINERS)}")
     if vectors.dtype.kind in "Oc":
@@ -56,4 +59,4 @@ def pool(vectors: Array, lengths: Array, combiner: Combiner, weights: Array | No
                 divisors = divisors if combiner == "mean" else np.sqrt(divisors)
                 sums = np.divide(sums, divisors, out=np.zeros_like(sums), where=divisors != 0)
             pooled[filled] = sums
-        return pooled.astype(vectors.dtype, copy=False) if is_float(vectors.dtype) else pooled
+    return pooled

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from kvexport.dtypes import Array
+from kvexport.dtypes import Array, dtype_named, is_float
 from kvexport.errors import Missing, NotFoundError
 from kvexport.keys import Keys, as_keys, show_key
 from kvexport.layout.catalog import Model
@@ -85,6 +85,7 @@ class Snapshot:
             flat, lengths = pooling.flatten(keys, "keys")
             scales = None if weights is None else pooling.flat_weights(weights, lengths)
             vectors, found = self._rows(self._table(table), flat, missing)
+            dtype = dtype or (vectors.dtype.name if is_float(vectors.dtype) else None)
             vectors = pooling.pool(vectors, lengths, combiner, scales, found if missing == "zeros" else None)
         return Rows(vectors if dtype is None else _converted(vectors, dtype), found)
 
@@ -107,6 +108,13 @@ class Snapshot:
         """Open every table now, so that the first lookups are as quick as later ones."""
         for stored in self.stored_tables():
             stored.open()
+
+    def probe(self) -> None:
+        """Read one record from the store itself, which raises if the version is not there."""
+        for stored in self._entries.values():
+            if stored.entry.layers:
+                StoredEntry.fetch(stored, np.zeros(1, stored.form.code))
+                return
 
     def stored_tables(self) -> list[StoredEntry]:
         return [self._entries[name] for name in self.tables]
@@ -192,7 +200,7 @@ def _converted(vectors: Array, dtype: str) -> Array:
     if vectors.dtype.kind in "Oc":
         raise ValueError(f"only real numbers can be given as {dtype}")
     with np.errstate(over="ignore", invalid="ignore"):
-        converted = vectors.astype(dtype, copy=False)
-        if converted is not vectors and (np.isinf(converted) & np.isfinite(vectors)).any():
+        converted = vectors.astype(dtype_named(dtype), copy=False)
+        if converted is not vectors and (~np.isfinite(converted) & np.isfinite(vectors)).any():
             raise ValueError(f"some values are too large for {dtype}; ask for a wider dtype")
     return converted

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import kvexport
+from tests.support.redis import RedisServer, wait_until
 from tests.support.tables import random_table, write_table
 
 
@@ -82,3 +83,16 @@ def test_a_new_version_takes_the_room_and_is_never_stale(lmdb_url):
 
 def test_there_is_no_cache_unless_asked_for(lmdb_url):
     assert kvexport.open_store(lmdb_url).cache_stats() is None
+
+
+def test_a_load_that_the_store_failed_is_tried_again(tmp_path, monkeypatch):
+    (tmp_path / "random.py").write_text("raise SystemExit('the working directory was imported from')")
+    monkeypatch.chdir(tmp_path)
+    keys, vectors = random_table(40_000)
+    with RedisServer(persistent=True) as server, kvexport.open_store(server.url, cache_mb=8, timeout=0.1) as store:
+        write_table(store, keys, vectors)
+        snapshot = store.snapshot("m")
+        with server.killed():
+            snapshot.preload()
+            wait_until(lambda: snapshot.stored_tables()[0].failures, "the load to fail")
+        wait_until_whole(store, snapshot, keys)

@@ -90,3 +90,13 @@ def test_the_histogram_holds_each_rows_norm(lmdb_url):
     assert [
         rows for (low, high, rows), norm in zip(bins, np.linalg.norm(ROWS, axis=1), strict=True) if low <= norm < high
     ] == [1] * 3
+
+
+def test_bags_of_narrow_floats_are_rounded_once(lmdb_url):
+    store = kvexport.open_store(lmdb_url)
+    write_table(store, [1, 2], np.float16([[60_000, 2048], [60_000, 1]]))
+    snapshot = store.snapshot("m")
+    assert snapshot.lookup("t", [[1, 2]], combiner="sum", dtype="float32").vectors.tolist() == [[120_000, 2049]]
+    assert snapshot.lookup("t", [[1, 2]], combiner="mean").vectors.dtype == np.float16
+    with pytest.raises(ValueError, match="too large for float16"):
+        snapshot.lookup("t", [[1, 2]], combiner="sum")
