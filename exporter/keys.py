@@ -20,11 +20,10 @@ def as_keys(keys: Keys, key_type: KeyType) -> Array:
     """int64, uint64, or objects that are `bytes`. A ValueError names the first key that does not fit."""
     keys = as_sequence(keys)
     if key_type == "string":
-        texts = np.empty(len(keys), object)
         listed = keys.tolist() if isinstance(keys, np.ndarray) else keys
         types = set(map(type, listed))
-        texts[:] = listed if types == {bytes} else list(map(str.encode if types == {str} else _as_text, listed))
-        return texts
+        texts = listed if types == {bytes} else map(str.encode if types == {str} else _as_text, listed)
+        return np.fromiter(texts, object, len(listed))
     dtype = _DTYPES[key_type]
     if isinstance(keys, np.ndarray):
         if keys.dtype == dtype:

@@ -79,8 +79,8 @@ class Service:
             return parser(plain)
         return await self.large.run(lambda: parser(bodies.decompress(body, encoding, self.settings)))
 
-    async def lookup(self, model: str, request: LookupRequest, media_type: str, render: Render) -> Reply:
-        return await self.versions.read(model, request.version, partial(self._look_up, request, media_type, render))
+    def lookup(self, model: str, request: LookupRequest, media_type: str, render: Render) -> Awaitable[Reply]:
+        return self.versions.read(model, request.version, partial(self._look_up, request, media_type, render))
 
     async def _look_up(self, request: LookupRequest, media_type: str, render: Render, snapshot: Snapshot) -> Reply:
         lookup = Lookup(snapshot, request, media_type, self.settings)

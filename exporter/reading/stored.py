@@ -144,9 +144,9 @@ class StoredEntry:
         """Rows, and for string keys the key that follows each row."""
         width, texts = self.form.value_bytes, None
         if self.form.key_type == "string":
-            texts = np.array(list(map(itemgetter(slice(width, None)), replies)), object)
+            texts = np.fromiter(map(itemgetter(slice(width, None)), replies), object, len(replies))
             replies = list(map(itemgetter(slice(width)), replies))
-            if (key_codes(texts) != codes).any():
+            if key_codes(texts).tobytes() != codes.tobytes():
                 raise self.damaged("a record holds another key than it is stored under")
         joined = bytearray().join(replies)
         if len(joined) != len(replies) * width:
