@@ -74,7 +74,7 @@ class Versions:
                     raise
 
     async def survey(self) -> list[ModelInfo]:
-        """Read the history of every model that is not lost or damaged, and start opening new live versions."""
+        """Read the history of every model that is not lost or damaged, and start opening new versions."""
         return await asyncio.shield(self._once("survey", self._survey))
 
     async def refresh(self) -> None:
@@ -95,7 +95,18 @@ class Versions:
         for model in self.models:
             if model.live is not None and (model.name, LIVE) not in self._readings:
                 self._load((model.name, LIVE))
+            if self._store.cache_stats():
+                self._keep_warm(model)
         return self.models
+
+    def _keep_warm(self, model: ModelInfo) -> None:
+        """A staged version is loaded into whatever memory is spare, so that promoting it slows no lookup."""
+        newest = model.versions[-1].version if model.versions else 0
+        if model.live is not None and newest > model.live:
+            if reading := self._readings.get((model.name, newest)):
+                reading.used = monotonic()
+            else:
+                self._load((model.name, newest))
 
     def _load(self, name: Name) -> asyncio.Future[Snapshot]:
         return self._once(name, partial(self._replace, name))

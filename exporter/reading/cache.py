@@ -1,7 +1,8 @@
 """The memory tier: which tables are held whole, and which have room for their hot rows.
 
 It holds the records of immutable entries, so it can never be stale. A table that is being loaded, or that has no
-room, is read from the store as it would be without a cache.
+room, is read from the store as it would be without a cache. Meanwhile a delta borrows the rows that it has in
+common with a version that is already held.
 """
 
 from __future__ import annotations
@@ -9,13 +10,15 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Collection, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from weakref import WeakSet
 
 from kvexport.backends.contract import ByteRows
 from kvexport.dtypes import Array
+from kvexport.errors import StoreError
 from kvexport.layout.catalog import Model
+from kvexport.layout.codes import find
 from kvexport.layout.manifest import Entry
 from kvexport.reading.loader import scan_elsewhere
 from kvexport.reading.stored import StoredEntry
@@ -45,11 +48,13 @@ class CachedEntry(StoredEntry):
         self.model = model.name
         self.whole: WholeTable | None = None
         self.hot: HotRows | None = None
+        self.lender = cache.relative_of(entry)
         self.to_load = False
         self.failures = 0
         self.whole_bytes = WholeTable.size(entry.form, entry.totals.records)
         self._cache = cache
         self._admitted = False
+        self._own_codes: Array | None = None  # Those that the lender cannot answer for.
 
     def open(self) -> None:
         super().open()
@@ -58,20 +63,27 @@ class CachedEntry(StoredEntry):
     def fetch(self, codes: Array) -> tuple[ByteRows, Array]:
         if not self._admitted:
             self._admit()
+        lender, own_codes = self.lender, self._own_codes
         if whole := self.whole:
-            self._cache.hits += len(codes)
-            return whole.fetch(codes)
-        if hot := self.hot:
-            values, found, misses = hot.fetch(codes, super().fetch)
+            (values, found), misses = whole.fetch(codes), 0
+        elif lender and own_codes is not None and (lent := lender.whole):
+            (values, found), misses = lent.fetch(codes), 0
+            own, _ = find(own_codes, codes)
+            if own.any():
+                values[own], found[own], misses = self._fetch_hot(codes[own])
         else:
-            (values, found), misses = super().fetch(codes), len(codes)
+            values, found, misses = self._fetch_hot(codes)
         self._cache.hits += len(codes) - misses
         self._cache.misses += misses
         return values, found
 
+    def hold(self, whole: WholeTable) -> None:
+        self.whole, self.to_load = whole, False
+        self.hot = self.lender = self._own_codes = None
+
     def assign(self, *, whole: bool, hot_bytes: int) -> None:
         if not whole:
-            self.whole = None
+            self.whole = self.lender = self._own_codes = None
         self.to_load = whole and not self.whole
         # Keep warm rows unless the room has shrunk, or has grown by much.
         if self.whole or hot_bytes < HotRows.size(self.form, 1):
@@ -82,7 +94,14 @@ class CachedEntry(StoredEntry):
     def _admit(self) -> None:
         if not self._admitted:
             self._admitted = True
+            if lender := self.lender:
+                with suppress(StoreError):  # The lender's version may have been pruned.
+                    self._own_codes = self.differences(lender)
             self._cache.admit(self)
+
+    def _fetch_hot(self, codes: Array) -> tuple[ByteRows, Array, int]:
+        hot = self.hot
+        return hot.fetch(codes, super().fetch) if hot else (*super().fetch(codes), len(codes))
 
 
 class Cache:
@@ -100,6 +119,13 @@ class Cache:
             tiers = [tier for entry in self._entries for tier in (entry.whole, entry.hot) if tier]
         return CacheStats(self.hits, self.misses, sum(tier.nbytes for tier in tiers), self._budget)
 
+    def relative_of(self, entry: Entry) -> CachedEntry | None:
+        """Another version of the table, with the same first layer, that is held whole."""
+        base = entry.form, entry.layers[:1]
+        with self._lock:
+            relatives = [held for held in self._entries if held.whole and (held.form, held.entry.layers[:1]) == base]
+            return max(relatives, key=self._live.__contains__, default=None)
+
     def admit(self, entry: CachedEntry) -> None:
         with self._lock:
             self._entries.add(entry)
@@ -109,7 +135,7 @@ class Cache:
         self._start_loading()
 
     def favour(self, live: Collection[StoredEntry]) -> None:
-        """The tables of live versions come first; others get what is left."""
+        """The tables of live versions come first, then those that they borrow from; others get what is left."""
         with self._lock:
             self._live = WeakSet(live)
             self._share_out()
@@ -122,25 +148,22 @@ class Cache:
             self._entries.clear()
 
     def _share_out(self) -> None:
-        room = self._budget
         by_size = sorted(self._entries, key=lambda entry: (entry.whole_bytes, entry.model, entry.name))
-        for is_live in (True, False):
-            rest = [entry for entry in by_size if (entry in self._live) == is_live]
-            # Smallest first, while a table leaves the larger ones half of what there is for hot rows.
-            while rest and _with_interim(rest[0]) <= (room if sum(map(_with_interim, rest)) <= room else room // 2):
-                entry = rest.pop(0)
-                entry.assign(whole=True, hot_bytes=entry.whole_bytes // _INTERIM_SHARE)
-                room -= _with_interim(entry)
-            total = sum(entry.whole_bytes for entry in rest)
-            for entry in rest:
-                entry.assign(whole=False, hot_bytes=room * entry.whole_bytes // total)
-            room = 0 if rest else room
+        live = [entry for entry in by_size if entry in self._live]
+        room = _divide(self._budget, live)
+        lenders = {entry.lender for entry in live}
+        others = [entry for entry in by_size if entry not in self._live]
+        for entry in [entry for entry in others if entry in lenders and entry.whole]:
+            if entry.whole_bytes <= room:
+                room -= entry.whole_bytes
+                others.remove(entry)
+        _divide(room, others)
 
     def _load_all(self) -> None:
         while True:
             with self._lock:
                 waiting = (entry for entry in self._entries if entry.to_load)
-                entry = min(waiting, key=lambda entry: (entry.failures, entry.whole_bytes), default=None)
+                entry = min(waiting, key=self._urgency, default=None)
                 if entry is None:
                     self._loading = False
                     return
@@ -149,6 +172,9 @@ class Cache:
                 del entry  # Its version may be let go of meanwhile.
                 self._changed.wait(pause)
                 self._changed.clear()
+
+    def _urgency(self, entry: CachedEntry) -> tuple[int, bool, int]:
+        return entry.failures, entry not in self._live, entry.whole_bytes
 
     def _start_loading(self) -> None:
         with self._lock:
@@ -170,7 +196,7 @@ class Cache:
             return False
         with self._lock:
             if entry.to_load:
-                entry.whole, entry.hot, entry.to_load = whole, None, False
+                entry.hold(whole)
         return True
 
     def _batches(self, entry: CachedEntry) -> Iterator[tuple[Array, ByteRows]]:
@@ -186,6 +212,20 @@ class Cache:
 
 class _CancelledError(Exception):
     """The table lost its room while it was being loaded."""
+
+
+def _divide(room: int, by_size: list[CachedEntry]) -> int:
+    """Give each table its share, and tell what is left."""
+    rest = by_size.copy()
+    # Smallest first, while a table leaves the larger ones half of what there is for hot rows.
+    while rest and _with_interim(rest[0]) <= (room if sum(map(_with_interim, rest)) <= room else room // 2):
+        entry = rest.pop(0)
+        entry.assign(whole=True, hot_bytes=entry.whole_bytes // _INTERIM_SHARE)
+        room -= _with_interim(entry)
+    total = sum(entry.whole_bytes for entry in rest)
+    for entry in rest:
+        entry.assign(whole=False, hot_bytes=room * entry.whole_bytes // total)
+    return 0 if rest else room
 
 
 def _with_interim(entry: CachedEntry) -> int:

@@ -48,6 +48,7 @@ def scan_elsewhere(url: str, model: str, stored: StoredEntry) -> Generator[tuple
 
 
 def _main() -> None:
+    os.nice(10)  # Lookups come first.
     url, model, name, entry = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=tuple[str, str, str, Entry])
     try:
         for batch in StoredEntry(open_backend(url).shelf(model), name, entry).checked_scan():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from operator import itemgetter
 from typing import cast
 
@@ -62,6 +62,12 @@ class StoredEntry:
     def open(self) -> None:
         """Do now what the first fetch would otherwise have to."""
         _ = self._places, self._changed
+
+    def differences(self, other: StoredEntry) -> Array:
+        """Sorted codes, among them all whose records differ in two entries that have their first layer in common."""
+        pairs = takewhile(lambda pair: pair[0] == pair[1], zip(self.entry.layers, other.entry.layers, strict=False))
+        shared_slots = sum(1 << layer.bits for layer, _ in pairs)
+        return np.union1d(*(codes[slots >= shared_slots] for codes, slots in (self._changed, other._changed)))
 
     def damaged(self, how: str) -> StoreError:
         kind = "table" if self.entry.table else "tensor"

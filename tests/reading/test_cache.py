@@ -96,3 +96,30 @@ def test_a_load_that_the_store_failed_is_tried_again(tmp_path, monkeypatch):
             snapshot.preload()
             wait_until(lambda: snapshot.stored_tables()[0].failures, "the load to fail")
         wait_until_whole(store, snapshot, keys)
+
+
+@pytest.mark.parametrize("strings", [False, True])
+def test_a_delta_borrows_the_rows_that_it_left_alone_while_it_loads(lmdb_url, strings, monkeypatch):
+    keys, vectors = random_table(40_100)
+    keys = keys.astype(str) if strings else keys
+    with kvexport.open_store(lmdb_url, cache_mb=8) as store:
+        write_table(store, keys[100:], vectors[100:])
+        write_table(store, keys[100:200], vectors[100:200] + 1, base="live")
+        wait_until_whole(store, store.snapshot("m"), keys[100:])
+        monkeypatch.setattr(store._library.cache, "_start_loading", lambda: None)
+        with store.writer("m", base="live") as writer:
+            writer.add_rows("t", keys[:150], vectors[:150] + 2)
+            writer.delete_rows("t", keys[-50:])
+
+        def check(expected, found, differing):
+            misses = store.cache_stats().misses
+            got = store.snapshot("m").lookup("t", keys)
+            assert_array_equal(got.found, found)
+            assert_array_equal(got.vectors, expected * found[:, None])
+            assert store.cache_stats().misses - misses == differing
+            assert store.cache_stats().nbytes <= 8 << 20
+
+        rows = np.arange(len(keys))
+        check(vectors + np.select([rows < 150, rows < 200], [2, 1]).astype("f4")[:, None], rows < len(keys) - 50, 200)
+        store.promote("m", 1)  # Now it is the lender that has the extra layer.
+        check(vectors, rows >= 100, 100)

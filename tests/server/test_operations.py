@@ -155,6 +155,20 @@ def test_a_request_that_outlasts_the_drain_gets_503(redis):
         assert b"shutting_down" in connection.makefile("rb").read()
 
 
+def test_a_staged_version_is_in_memory_before_it_is_promoted(lmdb_url):
+    with kvexport.open_store(lmdb_url) as store, Server(lmdb_url, "--cache-mb", 8) as server:
+        publish(store, 1)
+        serves(server, 1)
+        time.sleep(0.5)  # The metrics are read five times a second.
+        one_version = scrape(server)["kvexport_cache_bytes",]
+        publish(store, 2, stage=True)
+        wait_until(lambda: scrape(server)["kvexport_cache_bytes",] == 2 * one_version > 0, "both to be held")
+        serves(server, 1)
+        store.promote("ranker", 2)
+        serves(server, 2)
+        wait_until(lambda: scrape(server)["kvexport_cache_bytes",] == one_version, "the first to be let go")
+
+
 def test_metrics_add_up_over_workers(lmdb_url):
     with kvexport.open_store(lmdb_url) as store:
         publish(store, 1)
