@@ -1,5 +1,6 @@
 """The command behind `make bench`."""
 
+import compileall
 import time
 from importlib import import_module
 from pathlib import Path
@@ -25,6 +26,8 @@ def main(suites: tuple[str, ...], rows: int, repeats: int, seconds: int, out: Pa
     """
     out = out.resolve()
     out.mkdir(parents=True, exist_ok=True)
+    for package in ("exporter", "backends", "server", "benchmarks"):
+        compileall.compile_dir(ROOT / package, quiet=1)  # As pip would have, even where Python may not write bytecode.
     for name in suites or SUITES:
         click.secho(f"\n{name}", bold=True)
         started, found = time.monotonic(), []

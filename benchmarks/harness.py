@@ -99,12 +99,21 @@ def timed(action: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - started
 
 
+def page_in(source: Path) -> None:
+    """Some virtual machines drop files from the page cache after an idle minute."""
+    for path in filter(Path.is_file, [source, *source.rglob("*")]):
+        with path.open("rb") as file:
+            while file.read(1 << 20):
+                pass
+
+
 def export_command(source: Path, url: str, *flags: Word) -> list[str]:
     return list(map(str, (KVEXPORT, "export", source, "--store", url, "--model", MODEL, *flags)))
 
 
 def export_rate(workload: Workload, source: Path, url: str) -> float:
     """Rows a second of the whole process, with default settings."""
+    page_in(source)
     seconds = timed(execute, *export_command(source, url))
     check_export(workload, url)
     return workload.rows / seconds
@@ -119,6 +128,7 @@ def check_export(workload: Workload, url: str, tolerance: float = 0) -> None:
 
 def watched_export(workload: Workload, source: Path, url: str) -> tuple[float, float]:
     """Seconds, and the peak in MiB of the summed RSS of all the export's processes, sampled every 20 ms."""
+    page_in(source)
     peak, started = 0, time.perf_counter()
     with psutil.Popen(export_command(source, url), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         while process.poll() is None:

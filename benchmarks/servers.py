@@ -79,3 +79,9 @@ def listening(*command: Word) -> Iterator[int]:
 def serving(url: str, cache_mb: int = 0) -> AbstractContextManager[int]:
     """`kvexport serve` with its defaults: one worker."""
     return listening(KVEXPORT, "serve", "--store", url, *(("--cache-mb", cache_mb) if cache_mb else ()))
+
+
+def metric(port: int, name: str) -> float:
+    """One of kvexport's, without labels."""
+    page = httpx.get(f"http://{HOST}:{port}/metrics", trust_env=False).text
+    return float(page.partition(f"\nkvexport_{name} ")[2].split()[0])

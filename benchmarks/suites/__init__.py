@@ -8,6 +8,7 @@ SUITES = (
     "space",
     "lookup",
     "cache",
+    "swap",
     "http",
     "latency",
     "feast",

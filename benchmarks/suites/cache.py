@@ -3,31 +3,24 @@
 Lookups are timed as in the lookup suite, once the hit rate is steady. The whole table meets uniformly random keys. The
 tenth meets Zipf keys (exponent 1), beside the same backend without a cache and beside the best hit rate that a tenth of
 the rows can give.
-
-For the swap, a server on Redis, where a miss costs most, takes 256-key requests at half of what wrk gets from it. A
-staged version with other rows is promoted, and the p99 of the next three rounds' time is set against that before.
-"No cliff" is taken as at most twice.
 """
 
-import re
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-import httpx
 import numpy as np
 
 import kvexport
-from benchmarks.harness import BACKENDS, LOOKUP_KEYS, Bench, execute, export_command, lookup_in, lookup_rate
+from benchmarks.harness import BACKENDS, LOOKUP_KEYS, Bench, lookup_in, lookup_rate
 from benchmarks.load import Traffic
 from benchmarks.peers import drivers
 from benchmarks.results import Result
-from benchmarks.servers import serving
+from benchmarks.servers import metric
 from benchmarks.workload import MODEL, Lookup, Workload
 from kvexport.dtypes import Array
 from kvexport.reading.cache import CacheStats
-from tests.support.redis import HOST, wait_until
+from tests.support.redis import wait_until
 
 
 def run(bench: Bench) -> Iterator[Result]:
@@ -36,7 +29,6 @@ def run(bench: Bench) -> Iterator[Result]:
         yield from _whole_table(bench, workload, source)
         for backend in BACKENDS:
             yield from _tenth(bench, workload, source, backend)
-        yield from _swaps(bench, workload, source)
 
 
 def whole_mb(workload: Workload) -> int:
@@ -48,8 +40,7 @@ def warm_up(bench: Bench, traffic: Traffic, port: int) -> float:
     """Load a server until its cache is warm, and then give its requests a second."""
 
     def counts() -> Array:
-        page = httpx.get(f"http://{HOST}:{port}/metrics", trust_env=False).text
-        return np.array(re.findall(r"^kvexport_cache_(?:hits|misses)_total (.+)", page, re.MULTILINE), float)
+        return np.array([metric(port, "cache_hits_total"), metric(port, "cache_misses_total")])
 
     def hit_rate() -> float:
         before = counts()
@@ -71,7 +62,7 @@ def _settle(hit_rate: Callable[[], float], draw: Callable[..., Array]) -> None:
         history.append(hit_rate())
 
 
-def _tenth_mb(workload: Workload) -> int:
+def tenth_mb(workload: Workload) -> int:
     return max(1, workload.payload // 10 // 2**20)
 
 
@@ -115,7 +106,7 @@ def _tenth(bench: Bench, workload: Workload, source: Path, backend: str) -> Iter
     with (
         bench.exported(backend, source) as url,
         kvexport.open_store(url) as plain,
-        kvexport.open_store(url, cache_mb=_tenth_mb(workload)) as store,
+        kvexport.open_store(url, cache_mb=tenth_mb(workload)) as store,
     ):
         lookup = lookup_in(store.snapshot(MODEL))
         hit_rate = partial(_hit_rate, store, workload, lookup, Workload.zipf)
@@ -127,29 +118,3 @@ def _tenth(bench: Bench, workload: Workload, source: Path, backend: str) -> Iter
         yield Result(f"{LOOKUP_KEYS} Zipf keys, {case}", "keys/s", rates["ours"], "no cache", rates["plain"])
         yield Result(f"Hit rate, {case}", "%", [100 * hit_rate()], "the hottest tenth of the rows", [100 * best])
         yield _within_budget(store, case)
-
-
-def _swaps(bench: Bench, old: Workload, source: Path) -> Iterator[Result]:
-    new = old.changing(np.arange(old.rows))
-    with bench.exported("redis", source) as url, bench.checkpoint(new) as update, kvexport.open_store(url) as store:
-        execute(*export_command(update, url, "--stage"))
-
-        def swap(traffic: Traffic, cache_mb: int) -> tuple[float, float]:
-            def promote() -> None:
-                store.promote(MODEL, 2)
-                time.sleep(3 * bench.seconds)
-
-            store.promote(MODEL, 1)
-            with serving(url, cache_mb) as port:  # A new server, which has never seen the second version.
-                p99 = partial(traffic.p99, port, warm_up(bench, traffic, port) / 2, versions=[old, new])
-                before, after = p99(partial(time.sleep, bench.seconds)), p99(promote)
-                new.check_sample(traffic.wire.lookup(port))
-            return before, after
-
-        cases = {
-            "whole table": partial(swap, Traffic(old), whole_mb(old)),
-            "a tenth of the table, Zipf keys": partial(swap, Traffic(old, draw=Workload.zipf), _tenth_mb(old)),
-        }
-        for case, samples in bench.interleave(cases).items():
-            before, after = zip(*samples, strict=True)
-            yield Result(f"p99 across a version swap, {case}", "ms", after, "before it", before, at_most=2)

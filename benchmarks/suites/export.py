@@ -14,7 +14,7 @@ from pathlib import Path
 
 import redis
 
-from benchmarks.harness import BACKENDS, Bench, execute, export_rate, timed
+from benchmarks.harness import BACKENDS, Bench, execute, export_rate, page_in, timed
 from benchmarks.peers import drivers, lmdb_embeddings
 from benchmarks.results import Result
 from benchmarks.workload import Workload
@@ -56,6 +56,7 @@ def ours(bench: Bench, workload: Workload, source: Path, backend: str) -> float:
 
 def _script(bench: Bench, workload: Workload, source: Path, backend: str, *arguments: int) -> float:
     with bench.store(backend) as url:
+        page_in(source)
         seconds = timed(execute, sys.executable, "-m", "benchmarks.peers.per_row", source, url, *arguments)
         if backend == "redis":
             with redis.Redis.from_url(url) as client:

@@ -11,7 +11,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
 
-from benchmarks.harness import BACKENDS, Bench, check_export, execute, export_command, used_bytes
+from benchmarks.harness import BACKENDS, Bench, check_export, execute, export_command, page_in, used_bytes
 from benchmarks.results import Result
 from benchmarks.workload import Workload
 
@@ -34,6 +34,7 @@ def run(bench: Bench) -> Iterator[Result]:
 
 
 def export_cost(source: Path, url: str, *flags: str) -> Cost:
+    page_in(source)
     before, started = used_bytes(url), perf_counter()
     report = json.loads(execute(*export_command(source, url, "--json", *flags)))
     return Cost(perf_counter() - started, used_bytes(url) - before, report["estimated_bytes"])
