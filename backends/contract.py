@@ -81,6 +81,9 @@ class Shelf(Blobs, Protocol):
     def open_segment(self, name: str) -> Segment:
         """Cheap when it is already open. A segment that is gone raises here or when it is read."""
 
+    def prefetch(self, segments: Collection[str]) -> None:
+        """A hint that lookups are about to move to these segments. It never fails."""
+
     def fetch(self, probes: Sequence[Probe], keys: ByteRows) -> list[bytes | None]:
         """The value of each key, in order. None means never written: data that was lost raises."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from kvexport.backends.directory import (
     write_atomically,
 )
 from kvexport.backends.errors import StoreError
+from kvexport.backends.pages import page_in
 
 _MARKER_SUFFIX = ".kvexport-store"
 _MIN_RESERVE_BYTES = 32 << 10
@@ -129,6 +130,10 @@ class EmbeddedShelf(DirectoryBlobs):
     def open_segment(self, name: str) -> Segment:
         with self._errors:
             return segments.open_segment(self._path / name, self._backend.engine)
+
+    def prefetch(self, segments: Collection[str]) -> None:
+        with suppress(OSError):
+            page_in([file for name in segments for file in (self._path / name).iterdir()])
 
     def fetch(self, probes: Sequence[Probe], keys: ByteRows) -> list[bytes | None]:
         with self._errors:

@@ -19,7 +19,7 @@ import numpy as np
 from kvexport.backends.contract import ByteRows, Load, Probe, Values
 from kvexport.backends.directory import StoreErrors, draft_of, sync
 from kvexport.backends.errors import StoreError
-from kvexport.backends.mappings import mappings_of, release
+from kvexport.backends.pages import mappings_of, release
 from kvexport.backends.records import SCAN_BYTES, as_bytes, rows_within, total_bytes
 
 BUCKET_BYTES = 2

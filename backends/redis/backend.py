@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from weakref import WeakValueDictionary
 
 from kvexport.backends.contract import ByteRows, Load, Probe, Segment, SegmentWriter, Shelf
@@ -74,6 +74,9 @@ class RedisShelf(Objects):
 
     def open_segment(self, name: str) -> Segment:
         return self._open_segments.setdefault(name, segments.RedisSegment(self, name))
+
+    def prefetch(self, segments: Collection[str]) -> None:
+        """They are in memory already."""
 
     def fetch(self, probes: Sequence[Probe], keys: ByteRows) -> list[bytes | None]:
         return segments.fetch(self, probes, keys)

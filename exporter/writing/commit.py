@@ -135,6 +135,8 @@ class Commit:
             **origin._asdict(),
         )
         model.shelf.put(version.manifest, [envelope.pack(manifest)])
+        if LIVE in model.catalog().labels:  # Lookups under load must not wait for the disk when they move over.
+            model.shelf.prefetch(manifest.segments.keys() - self.base.segments.keys())
         check_present(model, manifest)  # Last of all, since readers follow the catalog at once.
         catalog = model.update(lambda catalog: self._enter(catalog, version))
         self.lease.release()

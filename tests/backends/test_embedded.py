@@ -1,5 +1,7 @@
 """What LMDB and RocksDB stores owe beyond the contract: to the directory, the disk and other processes."""
 
+import ctypes
+import mmap
 import multiprocessing
 import os
 import shutil
@@ -8,9 +10,11 @@ import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
+import kvexport
 from kvexport.backends import lmdb
 from kvexport.backends.connect import open_backend
 from kvexport.backends.contract import Load
@@ -18,6 +22,8 @@ from kvexport.backends.directory import DirectoryBlobs
 from kvexport.backends.errors import StoreError
 from tests.backends.disks import run_on_small_disk
 from tests.backends.records import Table, make_records, scan_all, write_segment
+from tests.support.redis import wait_until
+from tests.support.tables import random_table, write_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 forking = multiprocessing.get_context("fork")
@@ -260,3 +266,17 @@ def test_stored_bytes(tmp_path):
     with closing(lmdb.lmdb.open(str(directory), readonly=True, lock=False)) as database, database.begin() as reader:
         assert list(reader.cursor()) == [(b"\x01\x02" + keys.tobytes(), values.tobytes())]
     assert (tmp_path / "lmdb.kvexport-store").exists()
+
+
+def test_a_version_that_replaces_a_live_one_is_in_the_page_cache(scheme, tmp_path):
+    with kvexport.open_store(f"{scheme}://{tmp_path}") as store:
+        write_table(store, *random_table(1))
+        write_table(store, *random_table(50_000, 64))
+    mapped = np.memmap(max(tmp_path.rglob("*"), key=lambda file: file.stat().st_size), mode="r")
+    pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+
+    def is_resident():
+        ctypes.CDLL(None).mincore(mapped.ctypes, ctypes.c_size_t(len(mapped)), pages.ctypes)
+        return (pages & 1).all()
+
+    wait_until(is_resident, "the disk to be read", timeout=10)
