@@ -8,7 +8,8 @@ from weakref import WeakValueDictionary
 from kvexport.errors import StoreError
 from kvexport.layout.catalog import LIVE, Catalog, Model, Version
 from kvexport.layout.manifest import Entry
-from kvexport.reading.cache import Cache, CachedEntry
+from kvexport.reading.cache import Cache
+from kvexport.reading.cached import CachedEntry
 from kvexport.reading.snapshot import Snapshot
 from kvexport.reading.stored import StoredEntry
 
@@ -50,9 +51,10 @@ class Library:
     def _set_live(self, model: str, snapshot: Snapshot | None) -> None:
         """Live versions stay open, for callers that ask for a snapshot at each request."""
         with self._lock:
-            self._live = {name: held for name, held in {**self._live, model: snapshot}.items() if held}
-            if self.cache:
-                self.cache.favour([entry for held in self._live.values() for entry in held.stored_tables()])
+            live = {name: held for name, held in {**self._live, model: snapshot}.items() if held}
+            if self.cache:  # Before the last version is let go of, since a delta takes its rows over.
+                self.cache.favour([entry for held in live.values() for entry in held.stored_tables()])
+            self._live = live
 
     def _open(self, model: Model, version: Version) -> Snapshot:
         # A table that a delta left alone keeps its open segments, and its rows in memory.

@@ -5,6 +5,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import kvexport
+from kvexport.reading import cached
+from kvexport.reading.cache import Cache
 from tests.support.redis import RedisServer, wait_until
 from tests.support.tables import random_table, write_table
 
@@ -99,27 +101,49 @@ def test_a_load_that_the_store_failed_is_tried_again(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("strings", [False, True])
-def test_a_delta_borrows_the_rows_that_it_left_alone_while_it_loads(lmdb_url, strings, monkeypatch):
-    keys, vectors = random_table(40_100)
+@pytest.mark.parametrize("loading", [False, True])
+def test_deltas_cost_only_their_own_rows(store_url, strings, loading, monkeypatch):
+    keys, vectors = random_table(10_000, 64)
     keys = keys.astype(str) if strings else keys
-    with kvexport.open_store(lmdb_url, cache_mb=8) as store:
-        write_table(store, keys[100:], vectors[100:])
-        write_table(store, keys[100:200], vectors[100:200] + 1, base="live")
-        wait_until_whole(store, store.snapshot("m"), keys[100:])
-        monkeypatch.setattr(store._library.cache, "_start_loading", lambda: None)
-        with store.writer("m", base="live") as writer:
-            writer.add_rows("t", keys[:150], vectors[:150] + 2)
-            writer.delete_rows("t", keys[-50:])
+    rng = np.random.default_rng(0)
+    states = {1: np.where(np.arange(len(keys))[:, None] < 9000, vectors, 0)}
+    with kvexport.open_store(store_url, cache_mb=4) as store:  # Too little for two copies.
+        write_table(store, keys[:9000], vectors[:9000])
+        wait_until_whole(store, store.snapshot("m"), keys[:9000])
+        monkeypatch.setattr(cached, "scan_elsewhere", None)
+        if not loading:
+            monkeypatch.setattr(Cache, "_start_loading", lambda _: None)
 
-        def check(expected, found, differing):
-            misses = store.cache_stats().misses
-            got = store.snapshot("m").lookup("t", keys)
-            assert_array_equal(got.found, found)
-            assert_array_equal(got.vectors, expected * found[:, None])
-            assert store.cache_stats().misses - misses == differing
-            assert store.cache_stats().nbytes <= 8 << 20
+        def misses_of(version):
+            before, got = store.cache_stats().misses, store.snapshot("m").lookup("t", keys)
+            assert_array_equal(got.vectors, states[version])
+            assert_array_equal(got.found, states[version].any(axis=1))
+            assert store.cache_stats().nbytes <= 4 << 20
+            return store.cache_stats().misses - before
 
-        rows = np.arange(len(keys))
-        check(vectors + np.select([rows < 150, rows < 200], [2, 1]).astype("f4")[:, None], rows < len(keys) - 50, 200)
-        store.promote("m", 1)  # Now it is the lender that has the extra layer.
-        check(vectors, rows >= 100, 100)
+        def check(version):
+            assert misses_of(version) <= 60 * 10
+            wait_until(lambda: not loading or not misses_of(version), "the changed rows to be loaded")
+
+        for version in range(2, 12):  # Enough for layers to be merged.
+            written, deleted = np.split(rng.choice(len(keys), 60, replace=False), [40])
+            state = states[version] = states[version - 1].copy()
+            state[written], state[deleted] = vectors[written] + version, 0
+            with store.writer("m", base="live") as writer:
+                writer.add_rows("t", keys[written], state[written])
+                writer.delete_rows("t", keys[deleted])
+            check(version)
+        for version in (3, 1, 11):
+            store.promote("m", version)
+            check(version)
+
+
+def test_a_delta_that_does_not_fit_beside_its_base_is_loaded_afresh(lmdb_url):
+    keys, vectors = random_table(10_000, 64)
+    with kvexport.open_store(lmdb_url, cache_mb=3) as store:
+        write_table(store, keys, vectors)
+        wait_until_whole(store, store.snapshot("m"), keys)
+        write_table(store, keys[:4000], -vectors[:4000], base="live")
+        wait_until_whole(store, store.snapshot("m"), keys)
+        assert_array_equal(store.snapshot("m").lookup("t", keys).vectors, np.r_[-vectors[:4000], vectors[4000:]])
+        assert store.cache_stats().nbytes <= 3 << 20
