@@ -1,7 +1,7 @@
 """Small lookups of the same tables that arrive together are read together.
 
 Most of a small lookup's cost is the same for one key as for a hundred: the NumPy calls, and for Redis a thread's
-turn and a round trip. Nothing waits for company: a batch holds what one turn of the event loop has brought.
+turn and a round trip. No clock is waited on: a batch is read once a few turns of the event loop have added nothing.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from kvexport.server.lookups import Lookup, read_together
 # Beyond these there is little to save, and Redis would work while we wait rather than beside us.
 _BATCH_KEYS = 512
 _BATCH_LOOKUPS = 32
+_TURNS = 3  # What a request takes from its socket to here. Without them, eight clients are read as several batches.
 
 
 @dataclass
@@ -25,6 +26,11 @@ class _Batch:
     lookups: list[Lookup] = field(default_factory=list)
     futures: list[asyncio.Future[dict[str, Rows]]] = field(default_factory=list)
     keys: int = 0
+    turns_left: int = 0
+
+    @property
+    def full(self) -> bool:
+        return self.keys >= _BATCH_KEYS or len(self.lookups) == _BATCH_LOOKUPS
 
     def succeed(self, results: list[dict[str, Rows]]) -> None:
         for future, rows in zip(self.futures, results, strict=True):
@@ -51,16 +57,25 @@ class Batches:
     def read(self, lookup: Lookup) -> asyncio.Future[dict[str, Rows]]:
         loop = asyncio.get_running_loop()
         batch = self._open.get(lookup.kind)
-        if batch is None or batch.keys >= _BATCH_KEYS or len(batch.lookups) == _BATCH_LOOKUPS:
+        if batch is None or batch.full:
             batch = self._open[lookup.kind] = _Batch()
-            loop.call_soon(self._run, batch)
+            loop.call_soon(self._gather, batch)
         batch.lookups.append(lookup)
         batch.futures.append(future := loop.create_future())
         batch.keys += lookup.keys
+        batch.turns_left = _TURNS
         return future
 
+    def _gather(self, batch: _Batch) -> None:
+        if batch.turns_left and not batch.full:
+            batch.turns_left -= 1
+            asyncio.get_running_loop().call_soon(self._gather, batch)
+        else:
+            self._run(batch)
+
     def _run(self, batch: _Batch) -> None:
-        self._open.pop(batch.lookups[0].kind, None)
+        if self._open.get(kind := batch.lookups[0].kind) is batch:
+            del self._open[kind]
         try:
             if self._lane:
                 self._lane.run(partial(read_together, batch.lookups), len(batch.lookups)).add_done_callback(

@@ -1,7 +1,6 @@
 """Request bodies: decompressed and decoded, within limits."""
 
 import zlib
-from itertools import chain
 from typing import Any, TypeVar
 
 import msgspec
@@ -60,7 +59,7 @@ def decode(body: bytes, media_type: str, kind: type[Message], settings: Settings
         raise ValueError(str(error)) from None
     except (msgspec.DecodeError, ValueError, TypeError, OverflowError) as error:
         raise malformed(f"the body is not valid {media_type}: {error}") from None
-    if _nests_deeper(content, settings.max_depth):
+    if type(content) in _CONTAINERS and _nests_deeper(content, settings.max_depth):
         raise _too_deep(settings)
     return convert(content, kind)
 
@@ -76,14 +75,16 @@ def malformed(why: str) -> Failure:
     return Failure(400, "malformed_body", why)
 
 
-def _nests_deeper(content: Any, limit: int) -> bool:
-    level = [content]
-    for _ in range(limit + 1):
-        if _CONTAINERS.isdisjoint(map(type, level)):
-            return False
-        inner = [item.values() if type(item) is dict else item for item in level if type(item) in _CONTAINERS]
-        level = list(chain.from_iterable(inner))
-    return True
+def _nests_deeper(container: list[Any] | dict[Any, Any], limit: int) -> bool:
+    if not limit:
+        return True
+    items = container.values() if isinstance(container, dict) else container
+    if len(items) > 4 and _CONTAINERS.isdisjoint(map(type, items)):  # Keys, without a statement for each.
+        return False
+    for item in items:  # noqa: SIM110 - a generator would double the time that a small request spends here.
+        if type(item) in _CONTAINERS and _nests_deeper(item, limit - 1):
+            return True
+    return False
 
 
 def _too_deep(settings: Settings) -> Failure:
