@@ -24,7 +24,7 @@ _SMALLEST_PAGE_BYTES = 4096
 _PAGE_HEADER_BYTES = 16
 _NODE_BYTES = 10  # A record's header, and the pointer to it in its page.
 _FIRST_MAP_BYTES = 1 << 30
-_WINDOW_BYTES = 16 << 20
+_WINDOW_BYTES = 2 << 20
 
 # From 3.0 the driver bundles two engines with different file formats, and an environment variable can pick either.
 _FILE_FORMAT: dict[str, Any] = {"lib_version": 0} if int(lmdb.__version__.partition(".")[0]) >= 3 else {}
@@ -33,16 +33,18 @@ _FILE_FORMAT: dict[str, Any] = {"lib_version": 0} if int(lmdb.__version__.partit
 class _Loader:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._map_bytes = _FIRST_MAP_BYTES
         self._environment = lmdb.open(
             str(path), map_size=_FIRST_MAP_BYTES, mode=0o666, lock=False, sync=False, create=False, **_FILE_FORMAT
         )
 
     def append(self, keys: Sequence[bytes], values: Sequence[bytes]) -> None:
         try:
+            self._environment.set_mapsize(self._map_bytes)  # Maps it anew, or its pages would pile up as ours.
             with self._environment.begin(write=True) as transaction:
                 _, added = transaction.cursor().putmulti(zip(keys, values, strict=True), append=True)
         except lmdb.MapFullError:
-            self._environment.set_mapsize(2 * self._environment.info()["map_size"])
+            self._map_bytes *= 2
             self.append(keys, values)
             return
         except lmdb.Error as error:

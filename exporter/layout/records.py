@@ -28,7 +28,7 @@ class Records:
     def __getitem__(self, index: slice | Array) -> Records:
         return Records(
             self.codes[index],
-            self.values[index],
+            self.values[index] if isinstance(index, slice) or index.dtype == bool else self.values.take(index, axis=0),
             None if self.texts is None else self.texts[index],
             None if self.marks is None else self.marks[index],
         )

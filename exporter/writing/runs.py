@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from kvexport.dtypes import Array, DType
 from kvexport.layout.codes import EVERYTHING, PARTITIONS, positions
-from kvexport.layout.records import Records
+from kvexport.layout.records import Records, batches_of
 from kvexport.writing.spool import Spool, Spooled
 from kvexport.writing.workspace import Workspace
 
@@ -117,7 +117,7 @@ def sorted_records(workspace: Workspace, runs: Sequence[Run], span: range, byte:
         if size > MAX_WINDOW_BYTES and byte < 7:
             yield from _sorted_in_parts(workspace, pieces, byte + 1)
         else:
-            yield _sorted(workspace, pieces)
+            yield from _sorted(workspace, pieces)
 
 
 def _windows(span: range, memory: list[int]) -> Iterator[tuple[range, int]]:
@@ -136,33 +136,41 @@ def _sorted_in_parts(workspace: Workspace, pieces: Sequence[Run], byte: int) -> 
     spool = Spool(workspace)
     writer = RunWriter(spool, byte)
     for piece in pieces:
-        rows, texts = piece.read(workspace)
-        values = rows["value"].copy().view(np.uint8).reshape(-1, piece.value_bytes)
-        writer.add(Records(rows["code"].copy(), values, texts, rows["mark"].copy() if piece.marked else None))
+        writer.add(_joined(workspace, [piece]))
     writer.flush()
     spool.flush()
     yield from sorted_records(workspace, writer.runs, EVERYTHING, byte)
     workspace.scratch.remove({part.blob for run in writer.runs for part in (run.rows, run.texts) if part})
 
 
-def _sorted(workspace: Workspace, pieces: Sequence[Run]) -> Records:
-    tables, texts = zip(*(piece.read(workspace) for piece in pieces), strict=True)
-    arrived = np.concatenate([rows["code"] for rows in tables])
-    order = arrived.argsort()
-    codes = arrived[order]
+def _sorted(workspace: Workspace, pieces: Sequence[Run]) -> Iterator[Records]:
+    """A batch at a time, so that a window is in memory only once."""
+    arrived = _joined(workspace, pieces)
+    order = arrived.codes.argsort()
+    codes = arrived.codes[order]
     if (codes[1:] == codes[:-1]).any():  # A stable sort is several times slower, and only repeats need it.
-        order = arrived.argsort(kind="stable")
-    values = np.empty(len(codes), tables[0]["value"].dtype)
-    marks = np.zeros(len(codes), np.int32) if any(piece.marked for piece in pieces) else None
-    for piece, rows, places in zip(pieces, tables, _destinations(order, tables), strict=True):
-        values[places] = rows["value"]
+        order = arrived.codes.argsort(kind="stable")
+    cuts = codes.searchsorted(codes[[batch.start for batch in batches_of(len(codes), arrived.values.shape[1])]])
+    for start, stop in pairwise([*dict.fromkeys(cuts.tolist()), len(codes)]):
+        yield arrived[order[start:stop]]
+
+
+def _joined(workspace: Workspace, pieces: Sequence[Run]) -> Records:
+    edges = [0, *accumulate(int(piece.counts().sum()) for piece in pieces)]
+    codes, values = np.empty(edges[-1], pieces[0].code), np.empty(edges[-1], pieces[0].row["value"])
+    texts = np.empty(edges[-1], object) if pieces[0].texts else None
+    marks = np.zeros(edges[-1], np.int32) if any(piece.marked for piece in pieces) else None
+    for piece, (start, stop) in zip(pieces, pairwise(edges), strict=True):
+        rows, keys = piece.read(workspace)
+        codes[start:stop], values[start:stop] = rows["code"], rows["value"]
+        if texts is not None:
+            texts[start:stop] = keys
         if marks is not None and piece.marked:
-            marks[places] = rows["mark"]
-    keys = None if texts[0] is None else np.concatenate(texts)[order]
-    return Records(codes, values.view(np.uint8).reshape(len(codes), values.itemsize), keys, marks)
+            marks[start:stop] = rows["mark"]
+    return Records(codes, values.view(np.uint8).reshape(len(codes), values.itemsize), texts, marks)
 
 
-def _destinations(order: Array, parts: Sequence[Records] | Sequence[Array]) -> list[Array]:
+def _destinations(order: Array, parts: Sequence[Records]) -> list[Array]:
     """Where each part's rows go. Scattering them there spares the copy that joining the parts would be."""
     ranks = np.empty_like(order)
     ranks[order] = np.arange(len(order))

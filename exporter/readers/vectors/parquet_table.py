@@ -94,6 +94,7 @@ class Run:
         step = max(1, BLOCK_BYTES // (dim * (schema.dtype.itemsize + 4) + 128))  # Decoding takes 4 more bytes a value.
         with _open(self.part) as file:
             yield from (self._from_lists if schema.listed else self._from_columns)(file, schema, dim, step)
+        pa.default_memory_pool().release_unused()  # It would keep tens of megabytes while the rows are written.
 
     def _from_lists(self, file: pq.ParquetFile, schema: Schema, dim: int, step: int) -> Iterator[KeyedRows]:
         for batch in self._batches(file, [schema.key, *schema.vector], step):
