@@ -19,6 +19,7 @@ from kvexport.server.lanes import Lane
 from kvexport.store import Store
 
 FRESH_SECONDS = 1.0  # An older reading is never used: the request reads the catalog itself, or fails.
+_WARM_UP_SECONDS = 0.3  # Of that second, what a replacement may spend loading while the last version answers.
 _IDLE_SECONDS = 10.0
 _MAX_PINNED = 16  # Versions kept open besides the live ones.
 
@@ -129,7 +130,7 @@ class Versions:
     def _open(self, name: Name) -> Snapshot:
         snapshot = self._store.snapshot(*name)
         with suppress(StoreError):  # A damaged table fails its own lookups, not those of the others.
-            snapshot.preload()
+            snapshot.preload(_WARM_UP_SECONDS if name in self._readings else 0)
         return snapshot
 
     def _peek(self, names: list[Name]) -> dict[Name, Snapshot | None]:

@@ -29,7 +29,6 @@ class CachedEntry(StoredEntry):
         self.model = model.name
         self.held: Held | None = None
         self.hot: HotRows | None = None
-        self.to_load = False
         self.failures = 0
         self._own_bytes = WholeTable.size(entry.form, entry.totals.records)
         self._cache = cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -104,10 +105,13 @@ class Snapshot:
         stored = self._table(table)
         return _scan_keyed(stored) if stored.form.key_type else _scan_matrix(stored)
 
-    def preload(self) -> None:
-        """Open every table now, so that the first lookups are as quick as later ones."""
-        for stored in self.stored_tables():
+    def preload(self, wait: float = 0) -> None:
+        """Open every table now, and wait at most `wait` seconds for the memory tier to load those that fit."""
+        deadline, tables = time.monotonic() + wait, self.stored_tables()
+        for stored in tables:
             stored.open()
+        while time.monotonic() < deadline and any(stored.to_load for stored in tables):
+            time.sleep(0.005)
 
     def probe(self) -> None:
         """Read one record from the store itself, which raises if the version is not there."""

@@ -21,6 +21,8 @@ from kvexport.layout.totals import Totals, digest_of
 
 
 class StoredEntry:
+    to_load = False  # Whether the memory tier has yet to load it.
+
     def __init__(self, shelf: Shelf, name: str, entry: Entry) -> None:
         self.shelf = shelf
         self.name = name

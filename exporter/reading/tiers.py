@@ -43,7 +43,10 @@ class WholeTable:
     def fetch(self, codes: Array) -> tuple[ByteRows, Array]:
         held = self._codes
         at = self._starts.take(leading_bits(codes, self._bits)).astype(np.intp)
-        at += held.take(at) < codes  # Few prefixes have two codes, and fewer have more.
+        for _ in range(
+            3
+        ):  # Hardly a prefix has more codes, and a search would miss the processor's cache at each step.
+            at += held.take(at) < codes
         nearest = held.take(at)
         behind = (nearest < codes).nonzero()[0]
         if len(behind):

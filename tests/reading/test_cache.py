@@ -109,7 +109,9 @@ def test_deltas_cost_only_their_own_rows(store_url, strings, loading, monkeypatc
     states = {1: np.where(np.arange(len(keys))[:, None] < 9000, vectors, 0)}
     with kvexport.open_store(store_url, cache_mb=4) as store:  # Too little for two copies.
         write_table(store, keys[:9000], vectors[:9000])
-        wait_until_whole(store, store.snapshot("m"), keys[:9000])
+        store.snapshot("m").preload(wait=60)
+        assert store.snapshot("m").lookup("t", keys).found.sum() == 9000
+        assert store.cache_stats().misses == 0
         monkeypatch.setattr(cached, "scan_elsewhere", None)
         if not loading:
             monkeypatch.setattr(Cache, "_start_loading", lambda _: None)
