@@ -54,6 +54,9 @@ class RedisSegmentWriter:
             self._batch_bytes += len(hset[1])
             if self._batch_bytes >= _BATCH_BYTES:
                 self._send()
+        # Saving up a throttled export's rows would send them in bursts, which lookups would queue behind.
+        if self._batch and all(sent.done() for sent in self._in_flight):
+            self._send()
 
     def seal(self) -> None:
         self._send()

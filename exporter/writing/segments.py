@@ -20,7 +20,7 @@ from kvexport.writing.findings import Findings
 from kvexport.writing.workspace import Workspace
 
 _BATCH_BYTES = 1 << 20  # Small enough to stay in the processor's cache on its way to the driver.
-_THROTTLED_BATCH_BYTES = 128 << 10
+_THROTTLED_BATCH_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
