@@ -1,4 +1,4 @@
-"""The memory tier: which tables are held whole, and which have room for their hot rows.
+"""The memory tier: the tables that are in use, and the loading of those that have room.
 
 It holds the records of immutable entries, so it can never be stale. What is not in memory, or not yet, is read from
 the store as it would be without a cache.
@@ -12,11 +12,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from weakref import WeakSet
 
+from kvexport.reading.budget import share_out
 from kvexport.reading.cached import CachedEntry
 from kvexport.reading.held import Held
 from kvexport.reading.stored import StoredEntry
-
-_INTERIM_SHARE = 32  # While a table loads, this fraction of it is kept as hot rows.
 
 log = logging.getLogger("kvexport")
 
@@ -40,6 +39,7 @@ class Cache:
         self._entries: WeakSet[CachedEntry] = WeakSet()
         self._live: WeakSet[StoredEntry] = WeakSet()
         self._lock = threading.RLock()
+        self._shared_among = 0
         self._loading = False
         self._changed = threading.Event()
 
@@ -67,6 +67,13 @@ class Cache:
             self._share_out(loans)
         self._start_loading()
 
+    def reclaim(self) -> None:
+        """Pass on the room of versions that nobody holds any more."""
+        if len(self._entries) < self._shared_among:
+            with self._lock:
+                self._share_out({})
+            self._start_loading()
+
     def close(self) -> None:
         with self._lock:
             for entry in self._entries:
@@ -83,12 +90,9 @@ class Cache:
         for entry, loan in loans.items():
             entry.held = entry.held or loan
             self._entries.add(entry)
-        live = [entry for entry in self._entries if entry in self._live]
-        others = [entry for entry in self._entries if entry not in self._live]
-        _divide(self._budget, live)
-        room = _divide(self._budget, live)  # A table whose loan did not fit has given it up, and may fit without.
-        paid_for = {part for entry in live for part in entry.parts()}
-        _divide(room, [entry for entry in others if entry.to_load or not (entry.held and paid_for >= entry.parts())])
+        entries = list(self._entries)
+        share_out(self._budget, [e for e in entries if e in self._live], [e for e in entries if e not in self._live])
+        self._shared_among = len(entries)
 
     def _load_all(self) -> None:
         while True:
@@ -127,21 +131,3 @@ class Cache:
             if held and entry.to_load:
                 entry.held, entry.hot, entry.to_load = held, None, False
         return True
-
-
-def _divide(room: int, entries: list[CachedEntry]) -> int:
-    """Give each table its share, and tell what is left."""
-    rest = sorted(entries, key=lambda entry: (entry.whole_bytes, entry.model, entry.name))
-    # Smallest first, while a table leaves the larger ones half of what there is for hot rows.
-    while rest and _with_interim(rest[0]) <= (room if sum(map(_with_interim, rest)) <= room else room // 2):
-        entry = rest.pop(0)
-        entry.assign(whole=True, hot_bytes=entry.whole_bytes // _INTERIM_SHARE)
-        room -= _with_interim(entry)
-    sizes = [entry.whole_bytes for entry in rest]
-    for entry, size in zip(rest, sizes, strict=True):
-        entry.assign(whole=False, hot_bytes=room * size // sum(sizes))
-    return 0 if rest else room
-
-
-def _with_interim(entry: CachedEntry) -> int:
-    return entry.whole_bytes + entry.whole_bytes // _INTERIM_SHARE

@@ -30,18 +30,18 @@ class CachedEntry(StoredEntry):
         self.held: Held | None = None
         self.hot: HotRows | None = None
         self.failures = 0
-        self._own_bytes = WholeTable.size(entry.form, entry.totals.records)
+        self.own_bytes = WholeTable.size(entry.form, entry.totals.records)
         self._cache = cache
         self._admitted = False
 
     @property
     def whole_bytes(self) -> int:
         held = self.held
-        return held.peak_bytes(self.form) if held else self._own_bytes
+        return held.peak_bytes(self.form) if held else self.own_bytes
 
     @property
     def loads_at_once(self) -> bool:
-        return self._own_bytes <= _LOAD_AT_ONCE_BYTES
+        return self.own_bytes <= _LOAD_AT_ONCE_BYTES
 
     def parts(self) -> set[WholeTable | Patch | HotRows]:
         held, hot = self.held, self.hot
@@ -50,6 +50,7 @@ class CachedEntry(StoredEntry):
     def open(self) -> None:
         super().open()
         self._admit()
+        self._cache.reclaim()
 
     def fetch(self, codes: Array) -> tuple[ByteRows, Array]:
         if not self._admitted:

@@ -41,8 +41,11 @@ class Held:
 
     def peak_bytes(self, form: Form) -> int:
         """With the patch that `refreshed` would make."""
-        coming = 0 if self.stale is None else len(self.stale) + (len(self.patch.codes) if self.patch else 0)
-        return sum(part.nbytes for part in self.parts) + coming * (form.record_bytes + 1)
+        nbytes = sum(part.nbytes for part in self.parts)
+        if self.stale is None:
+            return nbytes
+        rows = len(self.stale) + (len(self.patch.codes) if self.patch else 0)
+        return nbytes + self.stale.nbytes + rows * (form.record_bytes + 1)
 
     def fetch(self, codes: Array) -> tuple[ByteRows, Array]:
         values, found = self.whole.fetch(codes)
@@ -58,18 +61,22 @@ class Held:
         """With the stale rows read from the store, and the totals moved by what that changed."""
         assert self.stale is not None
         codes = np.union1d(self.patch.codes, self.stale) if self.patch else self.stale
-        patch = Patch(codes, np.empty((len(codes), form.value_bytes), np.uint8), np.empty(len(codes), bool))
-        totals = Totals(self.totals.records, self.totals.digest)
+        values, found = np.empty((len(codes), form.value_bytes), np.uint8), np.empty(len(codes), bool)
+        totals, needed, size = Totals(self.totals.records, self.totals.digest), np.zeros(len(codes), bool), 0
         for batch in batches_of(len(codes), form.value_bytes, _BATCH_BYTES):
-            patch.values[batch], patch.found[batch] = self.fetch(codes[batch])
-            stale = batch.start + find(self.stale, codes[batch])[0].nonzero()[0]
-            if len(stale):
-                totals -= _totals(patch, stale)
-                patch.values[stale], patch.found[stale] = from_store(codes[stale])
-                totals += _totals(patch, stale)
-        return Held(self.whole, totals, patch)
+            some = codes[batch]
+            rows, present = self.fetch(some)
+            if (stale := find(self.stale, some)[0]).any():
+                totals -= _totals(Records(some, rows)[stale & present])
+                rows[stale], present[stale] = from_store(some[stale])
+                totals += _totals(Records(some, rows)[stale & present])
+            first_rows, first_present = self.whole.fetch(some)
+            differ = needed[batch] = (present != first_present) | (rows != first_rows).any(axis=1)
+            start, size = size, size + int(differ.sum())
+            values[start:size], found[start:size] = rows[differ], present[differ]
+        values.resize((size, form.value_bytes), refcheck=False)  # A rollback makes a patch smaller again.
+        return Held(self.whole, totals, Patch(codes[needed], values, found[:size].copy()) if size else None)
 
 
-def _totals(patch: Patch, places: Array) -> Totals:
-    present = places[patch.found[places]]
-    return Totals(len(present), digest_of(Records(patch.codes[present], patch.values[present])))
+def _totals(records: Records) -> Totals:
+    return Totals(len(records), digest_of(records))

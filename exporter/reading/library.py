@@ -41,6 +41,8 @@ class Library:
         snapshot = self._snapshots.get(version.manifest) or self._open(model, version)
         if version.number == catalog.labels.get(LIVE) and self._live.get(model.name) is not snapshot:
             self._set_live(model.name, snapshot)
+        if self.cache:
+            self.cache.reclaim()
         return snapshot
 
     def close(self) -> None:

@@ -43,9 +43,8 @@ class WholeTable:
     def fetch(self, codes: Array) -> tuple[ByteRows, Array]:
         held = self._codes
         at = self._starts.take(leading_bits(codes, self._bits)).astype(np.intp)
-        for _ in range(
-            3
-        ):  # Hardly a prefix has more codes, and a search would miss the processor's cache at each step.
+        # Hardly a prefix has more codes than this, and a search would miss the processor's cache at each step.
+        for _ in range(3):
             at += held.take(at) < codes
         nearest = held.take(at)
         behind = (nearest < codes).nonzero()[0]

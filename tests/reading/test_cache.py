@@ -149,3 +149,49 @@ def test_a_delta_that_does_not_fit_beside_its_base_is_loaded_afresh(lmdb_url):
         wait_until_whole(store, store.snapshot("m"), keys)
         assert_array_equal(store.snapshot("m").lookup("t", keys).vectors, np.r_[-vectors[:4000], vectors[4000:]])
         assert store.cache_stats().nbytes <= 3 << 20
+
+
+def misses_in(store, snapshot, keys, table="t"):
+    snapshot.preload(wait=60)
+    before = store.cache_stats().misses
+    snapshot.lookup(table, keys)
+    assert store.cache_stats().nbytes <= store.cache_stats().budget
+    return store.cache_stats().misses - before
+
+
+def test_a_patch_does_not_take_another_tables_room(lmdb_url):
+    keys, vectors = random_table(20_000, 128)
+    with kvexport.open_store(lmdb_url, cache_mb=13) as store:
+        with store.writer("m") as writer:
+            writer.add_rows("t", keys[:4000], vectors[:4000])
+            writer.add_rows("large", keys, vectors)
+        assert misses_in(store, store.snapshot("m"), keys, "large") == 0
+        write_table(store, keys[:1500], -vectors[:1500], base="live")
+        assert [misses_in(store, store.snapshot("m"), keys, table) for table in ("t", "large")] == [0, 0]
+
+
+def test_versions_that_differ_by_deltas_share_one_copy_and_a_rollback_frees_the_patch(lmdb_url):
+    keys, vectors = random_table(10_000, 128)
+    with kvexport.open_store(lmdb_url, cache_mb=9) as store:
+        write_table(store, keys, vectors)
+        assert misses_in(store, store.snapshot("m"), keys) == 0
+        one_copy, snapshots = store.cache_stats().nbytes, []
+        for row in range(4):
+            write_table(store, keys[[row]], -vectors[[row]], base="live", stage=row == 3)
+            snapshots.append(store.snapshot("m", row + 2))
+            assert [misses_in(store, snapshot, keys) for snapshot in snapshots] == [0] * len(snapshots)
+        snapshots.clear()
+        store.promote("m", 1)
+        assert misses_in(store, store.snapshot("m"), keys) == 0
+        assert store.cache_stats().nbytes == one_copy
+
+
+def test_the_room_of_a_version_that_is_let_go_of_is_passed_on(lmdb_url):
+    keys, vectors = random_table(10_000, 128)
+    with kvexport.open_store(lmdb_url, cache_mb=12) as store:
+        for version in range(3):
+            write_table(store, keys, vectors + version, stage=version > 0)
+        live, older, newer = (store.snapshot("m", version) for version in (1, 2, 3))
+        assert [misses_in(store, snapshot, keys) > 0 for snapshot in (live, older, newer)] == [False, False, True]
+        del older
+        assert misses_in(store, newer, keys) == 0
