@@ -76,9 +76,9 @@ def listening(*command: Word) -> Iterator[int]:
             process.terminate()
 
 
-def serving(url: str, cache_mb: int = 0) -> AbstractContextManager[int]:
+def serving(url: str, cache_mb: int = 0, *flags: Word) -> AbstractContextManager[int]:
     """`kvexport serve` with its defaults: one worker."""
-    return listening(KVEXPORT, "serve", "--store", url, *(("--cache-mb", cache_mb) if cache_mb else ()))
+    return listening(KVEXPORT, "serve", "--store", url, *(("--cache-mb", cache_mb) if cache_mb else ()), *flags)
 
 
 def metric(port: int, name: str) -> float:

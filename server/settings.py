@@ -29,6 +29,9 @@ class Settings:
     cache_mb: float | None = _setting(
         None, "Keep this much of the rows in each worker's memory.", "N", click.FloatRange(0, 1e9)
     )
+    warm_up: float = _setting(
+        0, "How long a new live version may wait for its rows to be in memory.", "SECONDS", click.FloatRange(0, 1e9)
+    )
     api_keys: str | None = _setting(None, "Require one of these keys. Prefer the variable to the flag.", "KEY,...")
     api_keys_file: str | None = _setting(None, "Require one of the keys in this file, one a line.", "FILE", _FILE)
     tls_cert: str | None = _setting(None, "Serve HTTPS with this PEM certificate chain.", "FILE", _FILE)

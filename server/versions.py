@@ -19,7 +19,7 @@ from kvexport.server.lanes import Lane
 from kvexport.store import Store
 
 FRESH_SECONDS = 1.0  # An older reading is never used: the request reads the catalog itself, or fails.
-_WARM_UP_SECONDS = 0.3  # Of that second, what a replacement may spend loading while the last version answers.
+_HEAD_START_SECONDS = 0.3  # Of that second, what a replacement may spend loading while the last version answers.
 _IDLE_SECONDS = 10.0
 _MAX_PINNED = 16  # Versions kept open besides the live ones.
 
@@ -34,15 +34,17 @@ class _Reading:
     snapshot: Snapshot
     read: float
     used: float
+    current: float  # When its name last pointed at it.
 
 
 class Versions:
     """Used from the event loop only."""
 
-    def __init__(self, store: Store, lane: Lane) -> None:
+    def __init__(self, store: Store, lane: Lane, warm_up: float) -> None:
         self.models: list[ModelInfo] = []  # As of the last survey that succeeded.
         self._store = store
         self._lane = lane
+        self._warm_up = warm_up
         self._readings: dict[Name, _Reading] = {}
         self._flights: dict[Hashable, asyncio.Future[Any]] = {}
 
@@ -87,9 +89,18 @@ class Versions:
         for name, snapshot in (await self._lane.run(partial(self._peek, list(self._readings)))).items():
             reading = self._readings.get(name)
             if reading and reading.snapshot is snapshot:
+                reading.read = reading.current = max(reading.read, started)
+            elif reading and name[1] == LIVE and snapshot and await self._stands_in(reading, snapshot):
                 reading.read = max(reading.read, started)
             elif reading:
                 self._load(name)
+
+    async def _stands_in(self, reading: _Reading, successor: Snapshot) -> bool:
+        """Under --warm-up a version answers on while a later one loads. A rollback never waits."""
+        if successor.version > reading.snapshot.version and monotonic() - reading.current < self._warm_up:
+            with suppress(StoreError):
+                return not await self._lane.run(successor.preload)
+        return False
 
     async def _survey(self) -> list[ModelInfo]:
         self.models = await self._lane.run(partial(read_models, self._store, StoreError))
@@ -122,7 +133,7 @@ class Versions:
         before = self._readings.get(name)
         if name[1] == LIVE and not (before and before.snapshot is snapshot):
             log.info("Version %d of %s is live", snapshot.version, snapshot.model)
-        self._readings[name] = _Reading(snapshot, started, started)
+        self._readings[name] = _Reading(snapshot, started, started, started)
         for oldest in sorted(self._pinned(), key=lambda pinned: self._readings[pinned].used)[:-_MAX_PINNED]:
             del self._readings[oldest]
         return snapshot
@@ -130,7 +141,7 @@ class Versions:
     def _open(self, name: Name) -> Snapshot:
         snapshot = self._store.snapshot(*name)
         with suppress(StoreError):  # A damaged table fails its own lookups, not those of the others.
-            snapshot.preload(_WARM_UP_SECONDS if name in self._readings else 0)
+            snapshot.preload(_HEAD_START_SECONDS if name in self._readings else 0)
         return snapshot
 
     def _peek(self, names: list[Name]) -> dict[Name, Snapshot | None]:

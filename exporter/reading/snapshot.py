@@ -105,13 +105,14 @@ class Snapshot:
         stored = self._table(table)
         return _scan_keyed(stored) if stored.form.key_type else _scan_matrix(stored)
 
-    def preload(self, wait: float = 0) -> None:
-        """Open every table now, and wait at most `wait` seconds for the memory tier to load those that fit."""
+    def preload(self, wait: float = 0) -> bool:
+        """Open every table now. False if, after `wait` seconds, the memory tier is still loading some that fit."""
         deadline, tables = time.monotonic() + wait, self.stored_tables()
         for stored in tables:
             stored.open()
-        while time.monotonic() < deadline and any(stored.to_load for stored in tables):
+        while (loading := any(stored.to_load for stored in tables)) and time.monotonic() < deadline:
             time.sleep(0.005)
+        return not loading
 
     def probe(self) -> None:
         """Read one record from the store itself, which raises if the version is not there."""

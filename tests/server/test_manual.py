@@ -31,9 +31,8 @@ def test_every_flag_is_listed_with_its_default():
     listed = dict(re.findall(r"^\| `(--[a-z-]+)` \| (.*?) \|", DEPLOYMENT, re.MULTILINE))
     assert set(listed) == {option.opts[0] for option in serve.params}
     for option in serve.params[1:]:
-        assert listed[option.opts[0]] == {None: "none", False: "off"}.get(
-            option.default, str(option.default).removesuffix(".0")
-        )
+        default = str(option.default).removesuffix(".0")
+        assert listed[option.opts[0]] == {"None": "none", "False": "off"}.get(default, default)
 
 
 def test_every_metric_is_listed(sample_server):

@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -18,6 +19,7 @@ from tests.server.load import all_at_once, check_swaps_under_load, checked_looku
 from tests.server.sample import failure, lookup, scrape
 from tests.support.redis import RedisServer, wait_until
 from tests.support.server import Server
+from tests.support.tables import write_table
 
 USER_7 = {"tables": {"user": {"keys": [7]}}}
 
@@ -167,6 +169,35 @@ def test_a_staged_version_is_in_memory_before_it_is_promoted(lmdb_url):
         store.promote("ranker", 2)
         serves(server, 2)
         wait_until(lambda: scrape(server)["kvexport_cache_bytes",] == one_version, "the first to be let go")
+
+
+@pytest.mark.parametrize("ending", ["loaded", "out of time", "rolled back"])
+def test_warm_up_holds_a_later_version_back_while_it_loads(lmdb_url, tmp_path, ending):
+    def answer():
+        reply = lookup(server, "user", [7]).json()
+        assert reply["tables"]["user"]["vectors"] == [[reply["version"]] * 64]
+        return reply["version"]
+
+    def export(version):
+        write_table(store, np.arange(5000), np.full((5000, 64), version, np.float32), "ranker", "user")
+
+    gate = tmp_path / "gate"  # While it exists, a loader cannot start.
+    (tmp_path / "sitecustomize.py").write_text(f"import os, time\nwhile os.path.exists({str(gate)!r}): time.sleep(.02)")
+    flags = "--cache-mb", 8, "--warm-up", 5 if ending == "out of time" else 600
+    with kvexport.open_store(lmdb_url) as store:
+        export(1)
+        export(2)
+        with Server(lmdb_url, *flags, env={"PYTHONPATH": str(tmp_path)}) as server:
+            wait_until(lambda: scrape(server)["kvexport_cache_bytes",] > 1 << 20, "the table to be loaded")
+            gate.touch()
+            export(3)
+            time.sleep(1.5)
+            assert answer() == 2
+            if ending == "loaded":
+                gate.unlink()
+            elif ending == "rolled back":
+                store.promote("ranker", 1)
+            wait_until(lambda: answer() == (1 if ending == "rolled back" else 3), "the swap")
 
 
 def test_metrics_add_up_over_workers(lmdb_url):
