@@ -14,7 +14,7 @@ _afresh = attrgetter("own_bytes")
 
 
 def share_out(budget: int, live: list[CachedEntry], others: list[CachedEntry]) -> None:
-    """The live tables come first, then the versions that share rows with them, then the rest."""
+    """The live tables come first, then those that hold rows, most recently used first, then the rest."""
     # A patch spares a load, but not at the price of some table's room.
     for entry in sorted(live, key=lambda entry: entry.own_bytes - entry.whole_bytes):
         if len(_fitting(budget, live, _as_held)) >= len(_fitting(budget, live, _afresh)):
@@ -23,11 +23,12 @@ def share_out(budget: int, live: list[CachedEntry], others: list[CachedEntry]) -
     room = _divide(budget, live)
 
     paid_for, rest = {part for entry in live for part in entry.parts()}, []
-    for entry in others:
-        shared = sum(part.nbytes for part in entry.parts() & paid_for)
-        if shared and entry.whole_bytes - shared <= room:
-            room -= entry.whole_bytes - shared
+    for entry in sorted(others, key=attrgetter("last_use"), reverse=True):
+        cost = entry.whole_bytes - sum(part.nbytes for part in entry.parts() & paid_for)
+        if entry.held and cost <= room:
             entry.assign(whole=True, hot_bytes=0)
+            paid_for |= entry.parts()
+            room -= cost
         else:
             rest.append(entry)
     _divide(room, rest)

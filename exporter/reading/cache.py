@@ -120,6 +120,9 @@ class Cache:
 
     def _load(self, entry: CachedEntry) -> bool:
         """False if it failed, and is to be tried again."""
+        if loans := self._loans([entry]):  # A relative may have been loaded while it waited.
+            with self._lock:
+                self._share_out(loans)
         try:
             held = entry.load(self._url)
         except Exception as error:

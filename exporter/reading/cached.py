@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from kvexport.backends.contract import ByteRows
@@ -30,6 +31,7 @@ class CachedEntry(StoredEntry):
         self.held: Held | None = None
         self.hot: HotRows | None = None
         self.failures = 0
+        self.last_use = 0.0
         self.own_bytes = WholeTable.size(entry.form, entry.totals.records)
         self._cache = cache
         self._admitted = False
@@ -55,6 +57,7 @@ class CachedEntry(StoredEntry):
     def fetch(self, codes: Array) -> tuple[ByteRows, Array]:
         if not self._admitted:
             self._admit()
+        self.last_use = monotonic()
         if held := self.held:
             (values, found), misses = held.fetch(codes), 0
             if held.stale is not None and (stale := find(held.stale, codes)[0]).any():

@@ -195,3 +195,26 @@ def test_the_room_of_a_version_that_is_let_go_of_is_passed_on(lmdb_url):
         assert [misses_in(store, snapshot, keys) > 0 for snapshot in (live, older, newer)] == [False, False, True]
         del older
         assert misses_in(store, newer, keys) == 0
+
+
+def test_older_versions_that_share_a_copy_keep_it_beside_a_new_live_one(lmdb_url):
+    keys, vectors = random_table(10_000, 128)
+    with kvexport.open_store(lmdb_url, cache_mb=12) as store:
+        snapshots = []
+        for rows, base in ((len(keys), None), (1, "live"), (len(keys), None)):
+            write_table(store, keys[:rows], vectors[:rows] + len(snapshots), base=base)
+            snapshots.append(store.snapshot("m"))
+            snapshots[-1].preload(wait=60)
+        assert [misses_in(store, snapshot, keys) for snapshot in snapshots] == [0, 0, 0]
+
+
+def test_a_version_and_its_delta_that_are_opened_together_load_one_copy(lmdb_url):
+    keys, vectors = random_table(10_000, 128)
+    with kvexport.open_store(lmdb_url, cache_mb=12) as store:
+        write_table(store, keys, vectors)
+        write_table(store, keys[:1], -vectors[:1], base="live", stage=True)
+        snapshots = [store.snapshot("m", version) for version in (1, 2)]
+        for snapshot in snapshots:
+            snapshot.preload()
+        assert [misses_in(store, snapshot, keys) for snapshot in snapshots] == [0, 0]
+        assert store.cache_stats().nbytes < 6 << 20
