@@ -31,6 +31,18 @@ print(cluster.address, flush=True)
 sys.stdin.read()
 """
 
+# A checkpoint is open only for moments, so each process that reads one leaves a mark beside it, and lingers.
+MARK_READERS = """
+import os, sys, time
+
+def mark(event, arguments):
+    if event == "open" and ".data-" in str(arguments[0]):
+        open(f"{os.path.dirname(arguments[0])}.reader-{os.getpid()}", "w").close()
+        time.sleep(0.05)
+
+sys.addaudithook(mark)
+"""
+
 
 @pytest.fixture(scope="module")
 def cluster():
@@ -39,8 +51,10 @@ def cluster():
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ray")))  # Short, to hold Unix sockets.
         # Without this file, Ray asks the clouds' metadata services where it runs, even with usage statistics off.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
+        (home / "sitecustomize.py").write_text(MARK_READERS)
         environment = os.environ | {
             "HOME": str(home),
+            "PYTHONPATH": str(home),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": uuid.uuid4().hex,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or Ray swaps 127.0.0.1 for the machine's own address.
@@ -77,6 +91,8 @@ def digests(url):
 
 @contextmanager
 def exporting(source, url, environment):
+    for mark in source.parent.glob("*.reader-*"):
+        mark.unlink()
     words = command("export", source, "--model", "m", "--store", url, "--engine", "ray")
     with psutil.Popen(words, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as export:
         try:
@@ -89,13 +105,8 @@ def exporting(source, url, environment):
 
 
 def reading(node, source):
-    """The node's processes that have the checkpoint open."""
-    readers = []
-    for process in node.children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            if any(file.path.startswith(str(source)) for file in process.open_files()):
-                readers.append(process)
-    return readers
+    """The node's processes that have begun to read the checkpoint."""
+    return [process for process in node.children(recursive=True) if Path(f"{source}.reader-{process.pid}").exists()]
 
 
 def test_both_nodes_share_one_table(cluster, large, store_url):
