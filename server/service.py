@@ -46,7 +46,7 @@ class Service:
         self.large = Lane(4, settings)
         self.catalogs = Lane(8, settings)
         self._batches = Batches(self.small if self.store.remote else None)
-        self.versions = Versions(self.store, self.catalogs, settings.warm_up)
+        self.versions = Versions(self.store, self.catalogs, settings)
         self.cache_meter = metrics.CacheMeter(self.store)
         self._complained = -math.inf
         self._supervisor = multiprocessing.parent_process()

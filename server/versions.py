@@ -16,6 +16,7 @@ from kvexport.layout.catalog import LIVE
 from kvexport.reading.history import ModelInfo
 from kvexport.reading.snapshot import Snapshot
 from kvexport.server.lanes import Lane
+from kvexport.server.settings import Settings
 from kvexport.store import Store
 
 FRESH_SECONDS = 1.0  # An older reading is never used: the request reads the catalog itself, or fails.
@@ -40,11 +41,11 @@ class _Reading:
 class Versions:
     """Used from the event loop only."""
 
-    def __init__(self, store: Store, lane: Lane, warm_up: float) -> None:
+    def __init__(self, store: Store, lane: Lane, settings: Settings) -> None:
         self.models: list[ModelInfo] = []  # As of the last survey that succeeded.
         self._store = store
         self._lane = lane
-        self._warm_up = warm_up
+        self._settings = settings
         self._readings: dict[Name, _Reading] = {}
         self._flights: dict[Hashable, asyncio.Future[Any]] = {}
 
@@ -97,7 +98,7 @@ class Versions:
 
     async def _stands_in(self, reading: _Reading, successor: Snapshot) -> bool:
         """Under --warm-up a version answers on while a later one loads. A rollback never waits."""
-        if successor.version > reading.snapshot.version and monotonic() - reading.current < self._warm_up:
+        if successor.version > reading.snapshot.version and monotonic() - reading.current < self._settings.warm_up:
             with suppress(StoreError):
                 return not await self._lane.run(successor.preload)
         return False
@@ -107,7 +108,7 @@ class Versions:
         for model in self.models:
             if model.live is not None and (model.name, LIVE) not in self._readings:
                 self._load((model.name, LIVE))
-            if self._store.cache_stats():
+            if self._settings.cache_mb:
                 self._keep_warm(model)
         return self.models
 

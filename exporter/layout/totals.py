@@ -31,6 +31,11 @@ class Totals(Struct, frozen=True):
         nan_rows, norms = _norms(form.decode(batch.values)) if table else (0, ())
         return Totals(len(batch), digest_of(batch), text_bytes, nan_rows, norms)
 
+    @staticmethod
+    def content_of(batch: Records) -> Totals:
+        """Only what `same_content` compares."""
+        return Totals(len(batch), digest_of(batch))
+
     def __add__(self, other: Totals) -> Totals:
         return self._plus(other, 1)
 

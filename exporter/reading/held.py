@@ -11,7 +11,7 @@ from kvexport.dtypes import Array
 from kvexport.layout.codes import find
 from kvexport.layout.form import Form
 from kvexport.layout.records import Records, batches_of
-from kvexport.layout.totals import Totals, digest_of
+from kvexport.layout.totals import Totals
 from kvexport.reading.tiers import Fetch, WholeTable
 
 _BATCH_BYTES = 128 << 10  # Lookups get the interpreter between two batches.
@@ -67,16 +67,12 @@ class Held:
             some = codes[batch]
             rows, present = self.fetch(some)
             if (stale := find(self.stale, some)[0]).any():
-                totals -= _totals(Records(some, rows)[stale & present])
+                totals -= Totals.content_of(Records(some, rows)[stale & present])
                 rows[stale], present[stale] = from_store(some[stale])
-                totals += _totals(Records(some, rows)[stale & present])
+                totals += Totals.content_of(Records(some, rows)[stale & present])
             first_rows, first_present = self.whole.fetch(some)
             differ = needed[batch] = (present != first_present) | (rows != first_rows).any(axis=1)
             start, size = size, size + int(differ.sum())
             values[start:size], found[start:size] = rows[differ], present[differ]
         values.resize((size, form.value_bytes), refcheck=False)  # A rollback makes a patch smaller again.
         return Held(self.whole, totals, Patch(codes[needed], values, found[:size].copy()) if size else None)
-
-
-def _totals(records: Records) -> Totals:
-    return Totals(len(records), digest_of(records))

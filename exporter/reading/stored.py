@@ -17,7 +17,7 @@ from kvexport.layout import envelope
 from kvexport.layout.codes import EVERYTHING, code_bytes, codes_from, find, key_codes, leading_bits
 from kvexport.layout.manifest import Changes, Entry, Layer
 from kvexport.layout.records import BATCH_BYTES, Records, batches_of, overlaid
-from kvexport.layout.totals import Totals, digest_of
+from kvexport.layout.totals import Totals
 
 
 class StoredEntry:
@@ -54,7 +54,7 @@ class StoredEntry:
         """Every record; raises at the end unless they are exactly those that were written."""
         seen, expected = Totals(), self.entry.totals
         for batch in self.scan():
-            seen += Totals(len(batch), digest_of(batch))
+            seen += Totals.content_of(batch)
             yield batch
         if seen.records != expected.records:
             raise self.damaged(f"it has {seen.records} records, not {expected.records}")

@@ -12,7 +12,7 @@ from kvexport.keys import show_key
 from kvexport.layout.codes import integer_keys, record_numbers
 from kvexport.layout.form import Form
 from kvexport.layout.manifest import Entry
-from kvexport.layout.records import Records, batches_of, overlaid
+from kvexport.layout.records import Records, overlaid
 from kvexport.reading.stored import StoredEntry
 from kvexport.writing.findings import Findings
 from kvexport.writing.repeats import settle
@@ -55,13 +55,11 @@ class RowFeed:
         return replace(self, runs=[run.clip(span) for run in self.runs])
 
     def records(self, workspace: Workspace, span: range, findings: Findings) -> Iterator[Records]:
-        for window in sorted_records(workspace, self.runs, span):
-            settled, losers = settle(window, self.on_duplicate, self._refusal)
+        for batch in sorted_records(workspace, self.runs, span):
+            settled, losers = settle(batch, self.on_duplicate, self._refusal)
             if len(losers):
                 findings.add(Findings(len(losers), self._first_key(losers)))
-            for part in batches_of(len(settled), settled.values.shape[1]):
-                batch = settled[part]
-                yield replace(batch, values=findings.encode(self.name, self.form, batch.values.view(self.form.element)))
+            yield replace(settled, values=findings.encode(self.name, self.form, settled.values.view(self.form.element)))
 
     def _refusal(self, losers: Records) -> CheckpointError:
         return CheckpointError(
