@@ -13,6 +13,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from kvexport.checkpoints.files import Location
 from kvexport.dtypes import Array, DType, KeyType
+from kvexport.findings import Finding
 from kvexport.format.fallbacks import Fallback
 
 BLOCK_BYTES = 8 << 20  # About the most that one block of a stream should hold.
@@ -156,3 +157,4 @@ class Checkpoint:
     key_maps: Sequence[SavedKeyMap] = ()
     has_restored_maps: bool = False  # They are the key maps that a version served, with its --keys applied.
     id_files: Sequence[Location] = ()  # Those that --keys names. The result depends on them too.
+    findings: list[Finding] = field(default_factory=list)

@@ -43,6 +43,8 @@ def export(model: Model, path: str, options: ExportOptions, progress: Progress |
     source = Source(path, options)
     source.format_1 = catalog.is_format_1() and not _asks_for_format_2(options)
     _require_something(source)
+    if refusals := [finding.text for finding in source.findings() if finding.kind == "refusal"]:
+        raise CheckpointError("\n".join(refusals))
     full = _stored_full_checkpoint(model, source)
     source.changes_only = full is not None
     nbytes = sum(entry.nbytes for entry in source.to_read())
@@ -57,6 +59,8 @@ def export(model: Model, path: str, options: ExportOptions, progress: Progress |
         report = writer.draft_report
         for warning in (*notes, *source.warnings()):
             report.warn(warning)
+        for finding in source.findings():
+            report.held_back.append(finding.text) if finding.kind == "hold" else report.warn(finding.text)
         state = [entry for entry in source.checkpoint.entries if source.left_out(entry) == "optimizer state"]
         report.optimizer_entries_left_out = len(state)
         report.optimizer_bytes_left_out = sum(entry.nbytes for entry in state)

@@ -19,6 +19,7 @@ from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.registry import open_checkpoint
 from kvexport.dtypes import name_of
 from kvexport.errors import CheckpointError
+from kvexport.findings import Finding
 from kvexport.format.manifest import KeyMap
 from kvexport.format.totals import Totals
 from kvexport.options import ExportOptions, deciding_content, flag
@@ -135,6 +136,16 @@ class Source:
                     )
                 )
         return loads
+
+    def findings(self) -> Iterator[Finding]:
+        """The readers' findings, without those that the options have settled."""
+        by_row, entries = as_list(self.options.by_row), self.checkpoint.entries
+        left_out = {entry.name for entry in entries if self.left_out(entry)}
+        keyed = {saved.matrix for saved in self.checkpoint.key_maps}
+        keyed |= {e.name for e in entries if any(matches(glob, e.name, e.short_name) for glob in by_row)}
+        for finding in self.checkpoint.findings:
+            if finding.entry not in left_out and not (finding.unless_keyed and finding.entry in keyed):
+                yield finding
 
     def warnings(self) -> Iterator[str]:
         left_out = {entry.name for entry in self.checkpoint.entries if self.left_out(entry)}

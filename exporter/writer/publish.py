@@ -58,7 +58,7 @@ def publish(lease: Lease, workspace: Workspace, draft: Draft, options: PublishOp
     """Completes the report."""
     begun = lease.pending
     model, base, live, head = lease.model, lease.pending.base, lease.pending.live, lease.pending.head
-    limits = list(_beyond_limits(model, draft.manifest, options))
+    limits = [*report.held_back, *_beyond_limits(model, draft.manifest, options)]
     fresh = [segment for segment in draft.manifest.segments if export_of(segment) == lease.export]
     if fresh and live:  # Lookups under load must not wait for the disk when they move over.
         model.shelf.prefetch(fresh)
