@@ -1,6 +1,6 @@
 FROM python:3.12-slim AS build
 WORKDIR /source
-COPY pyproject.toml README.md LICENSE ./
+COPY pyproject.toml setup.py README.md LICENSE ./
 COPY backends backends
 COPY exporter exporter
 COPY server server
