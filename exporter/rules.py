@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from kvexport.errors import OptionError
+from kvexport.wrappers import unwrapped
 
 RuleSpec = str | float | Sequence[str] | Mapping[str, Any] | None
 
@@ -43,8 +44,9 @@ def stated(spec: RuleSpec, flag: str, *names: str | None, choices: Collection[st
 
 
 def matches(glob: str, *names: str | None) -> bool:
-    """A name always matches itself, even when it holds `[` or `*`."""
-    return any(name == glob or fnmatchcase(name, glob) for name in names if name is not None)
+    """A name always matches itself, even when it holds `[` or `*`. A wrapper's words in it may be left out."""
+    spellings = {spelling for name in names if name is not None for spelling in (name, unwrapped(name))}
+    return any(name == glob or fnmatchcase(name, glob) for name in spellings)
 
 
 def as_list(spec: RuleSpec) -> list[str]:

@@ -16,6 +16,7 @@ from kvexport.format.envelope import KEY_MAPS, PACKED, QUANTISED, STREAMS
 from kvexport.format.fallbacks import Fallback
 from kvexport.format.form import Form
 from kvexport.format.totals import Totals
+from kvexport.wrappers import Names
 
 ROWS = "rows"  # The one layout of format 1.
 LOG = "log"  # What a stream wrote lies in the batches of the version's log. Such a layer is always an entry's newest.
@@ -126,13 +127,13 @@ def steps_name(table: str, of: StepsOf = "rows") -> str:
     return f"{_STEPS_OF}{of} of {table}"
 
 
-def full_names(entries: Mapping[str, Entry]) -> dict[str, str]:
+def full_names(entries: Mapping[str, Entry]) -> Names:
     """What each name stands for. A short name counts only where it cannot be mistaken."""
     uses = Counter(entry.short_name for entry in entries.values())
     short = {
         entry.short_name: name for name, entry in entries.items() if entry.short_name and uses[entry.short_name] == 1
     }
-    return short | {name: name for name, entry in entries.items() if not entry.is_vocabulary}
+    return Names(short | {name: name for name, entry in entries.items() if not entry.is_vocabulary})
 
 
 class Manifest(Struct):
@@ -178,9 +179,26 @@ class Manifest(Struct):
         entries, steps = ({name: link(entry) for name, entry in some.items()} for some in (self.entries, self.steps))
         return replace(self, entries=entries, steps=steps)
 
-    def table_names(self) -> dict[str, str]:
+    def table_names(self) -> Names:
         """What each name stands for in a lookup. A key map hides a short name that is the same as its own."""
-        return full_names(self.entries) | {name: name for name in self.key_maps}
+        return Names({**full_names(self.entries), **{name: name for name in self.key_maps}})
+
+    def key_maps_over(self) -> dict[str, list[str]]:
+        """For each matrix whose ids lie under other names, the key maps that differ. Tied names count as one matrix.
+
+        A matrix that has ids takes ids under every name. So with one map, its name stands for that map; with
+        several, a caller has to choose.
+        """
+        over: dict[object, dict[object, str]] = {}
+        for name, key_map in self.key_maps.items():
+            ids = self.entries[key_map.vocabulary].layers if key_map.vocabulary else key_map.key_type
+            over.setdefault(self.tie_of(key_map.matrix), {}).setdefault((ids, key_map.fallback), name)
+        unmapped = (name for name in self.entries if name not in self.key_maps) if over else ()
+        return {name: list(maps.values()) for name in unmapped if (maps := over.get(self.tie_of(name)))}
+
+    def tie_of(self, name: str) -> object:
+        """It is the same for tied weights, which share their layers."""
+        return self.entries[name].layers or name
 
     def layers(self) -> Iterator[Layer]:
         return (layer for entry in self.all_entries().values() for layer in entry.layers)

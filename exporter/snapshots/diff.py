@@ -42,6 +42,8 @@ def diff(old: Snapshot, new: Snapshot) -> Diff:
 
 
 def diff_table(old: Snapshot, new: Snapshot, name: str) -> TableDiff:
+    if any(len(snapshot.key_maps_over(name)) > 1 for snapshot in (old, new)):  # Each map has a line of its own.
+        old, new = old.without_key_maps(), new.without_key_maps()
     before, after = _as_table(old, name), _as_table(new, name)
     result = TableDiff(_status(before, after))
     if result.status == "same":
@@ -59,7 +61,8 @@ def diff_table(old: Snapshot, new: Snapshot, name: str) -> TableDiff:
 
 def _hash(snapshot: Snapshot, name: str) -> object:
     """What decides the row of each id."""
-    key_map = snapshot.key_maps()[snapshot.table_info(name).name]
+    name = snapshot.table_info(name).name
+    key_map = snapshot.key_maps()[(snapshot.key_maps_over(name) or [name])[0]]
     return key_map.matrix, key_map.fallback
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,14 +20,14 @@ from kvexport.snapshots import pooling, queries
 from kvexport.snapshots.hidden import hiding_tables
 from kvexport.snapshots.info import TableInfo, TensorInfo, tensor_info
 from kvexport.snapshots.queries import OnMissing, Query, Rows
-from kvexport.snapshots.tables import MappedTable, Table, tables_of
+from kvexport.snapshots.tables import KeyedTable, MappedTable, Table, tables_of
 from kvexport.tables import tensors
 from kvexport.tables.opened import Opener
 from kvexport.tables.reads import perform
 from kvexport.tables.stored import Lookups, StoredEntry
 from kvexport.versions.model import Model
 
-_ENTRY_FIELDS = ("table", "keys", "missing", "dtype", "combiner", "weights", "offsets", "dot", "cosine")
+_ENTRY_FIELDS = ("table", "keys", "missing", "dtype", "combiner", "weights", "offsets", "dot", "cosine", "by_row")
 
 
 class Snapshot:
@@ -47,10 +48,10 @@ class Snapshot:
         self._shelf, self._entries = model.shelf, entries
         self._table_names, self._tensor_names = manifest.table_names(), full_names(manifest.entries)
         self._tables = self._whole_tables = tables_of(manifest, entries, lookups)
-        self._lookups = lookups
+        self._lookups, self._key_maps_over = lookups, manifest.key_maps_over()
         listed = [name for name, entry in manifest.entries.items() if entry.table]
         self._preloaded = list(lookups.values())
-        self.tables: Mapping[str, TableInfo] = {name: self._tables[name].info for name in [*listed, *manifest.key_maps]}
+        self.tables: Mapping[str, TableInfo] = {name: self._info(name) for name in [*listed, *manifest.key_maps]}
         self.tensors: Mapping[str, TensorInfo] = {
             name: tensor_info(name, entry) for name, entry in manifest.entries.items() if not entry.form.key_type
         }
@@ -67,6 +68,9 @@ class Snapshot:
     def key_maps(self) -> dict[str, KeyMap]:
         return dict(self._manifest.key_maps)
 
+    def key_maps_over(self, matrix: str) -> list[str]:
+        return self._key_maps_over.get(self._table_names.get(matrix, ""), [])
+
     def without_key_maps(self) -> Snapshot:
         """The version as it is stored: matrices by row number, and each vocabulary as a table of row numbers."""
         if not self._manifest.key_maps:
@@ -77,9 +81,10 @@ class Snapshot:
     def __repr__(self) -> str:
         return f"<Snapshot of {self.model!r}, version {self.version}>"
 
-    def table_info(self, name: str) -> TableInfo:
+    def table_info(self, name: str, *, by_row: bool = False) -> TableInfo:
         """Describes anything that answers lookups: a table or a 2-D tensor, by its name or short name."""
-        return self._table(name).info
+        table = self._table(name, by_row)
+        return table.info if by_row else self._info(self._table_names[name])
 
     def tensor_info(self, name: str) -> TensorInfo:
         return self.tensors[self._tensor(name).name]
@@ -94,14 +99,16 @@ class Snapshot:
         combiner: pooling.Combiner | None = None,
         weights: Iterable[Any] | None = None,
         offsets: Iterable[int] | None = None,
+        by_row: bool = False,
     ) -> Rows:
         """The rows of `keys`, in their order and with their repeats.
 
         A missing key gives zeros, the table's default vector, or a NotFoundError. With a `combiner`, `keys` and
         `weights` are lists of bags and each bag gives one vector; a missing key is then left out of its bag,
         unless it stands for the default vector. With `offsets`, which say where each bag starts, both are flat.
+        A matrix that has ids takes those, unless it is asked `by_row`.
         """
-        one = queries.query(self._table(table), keys, missing, dtype, combiner, weights, offsets)
+        one = queries.query(self._table(table, by_row), keys, missing, dtype, combiner, weights, offsets)
         rows = Rows(*perform(self._shelf, one.table.read(one.keys, default=missing == "default")))
         return queries.answer({table: one}, [rows])[table] if one.bags or dtype or missing == "error" else rows
 
@@ -126,7 +133,7 @@ class Snapshot:
             fields = {field: value for field, value in entry.items() if value is not None}
             if "keys" not in fields or fields.keys() - _ENTRY_FIELDS:
                 raise RequestError(f"the entry {name!r:.200} needs keys, and can only have {', '.join(_ENTRY_FIELDS)}")
-            table = self._table(fields.pop("table", name))
+            table = self._table(fields.pop("table", name), fields.pop("by_row", False))
             asked[name] = queries.query(table, **{"missing": missing, "dtype": dtype, **fields})
         queries.check_scores(asked)
         return asked
@@ -154,9 +161,9 @@ class Snapshot:
         """A tensor's elements in row-major order, as flat blocks of bounded size. The digest is checked at the end."""
         return tensors.flat_blocks(self._tensor(name))
 
-    def scan(self, table: str) -> Iterator[tuple[Array, Array]]:
+    def scan(self, table: str, *, by_row: bool = False) -> Iterator[tuple[Array, Array]]:
         """Every key and row, in batches and in no promised order. The digest is checked at the end."""
-        return self._table(table).scan()
+        return self._table(table, by_row).scan()
 
     def preload(self, wait: float = 0) -> bool:
         """Open every entry now. False if, after `wait` seconds, the memory tier is still loading some that fit.
@@ -186,11 +193,28 @@ class Snapshot:
                 stored.fetch(np.zeros(1, stored.form.code))
                 return
 
-    def _table(self, name: str) -> Table:
+    def _table(self, name: str, by_row: bool = False) -> Table:
         full = self._full_name(name, self._table_names, "table")
         if full not in self._tables:
             raise NotFoundError(f"{name!r} is a tensor of shape {list(self.tensors[full].shape)}, not a table", "table")
-        return self._tables[full]
+        if by_row not in (False, True):
+            raise RequestError(f"by_row takes True or False, not {by_row!r:.40}")
+        table = self._tables[full]
+        if by_row and isinstance(table, KeyedTable):
+            raise RequestError(f"the rows of {name!r} are stored by key and have no numbers; leave by_row out")
+        if by_row:
+            return table.matrix if isinstance(table, MappedTable) else table
+        key_map, *others = self._key_maps_over.get(full, [full])
+        if others:
+            choices = " or ".join(map(repr, [key_map, *others]))
+            raise RequestError(f"{name!r} has several kinds of ids; ask for {choices}, or for row numbers with by_row")
+        return self._tables[key_map]
+
+    def _info(self, full: str) -> TableInfo:
+        own, key_maps = self._tables[full].info, self._key_maps_over.get(full, [])
+        if len(key_maps) != 1:
+            return own
+        return dataclasses.replace(self._tables[key_maps[0]].info, name=full, short_name=own.short_name)
 
     def _tensor(self, name: str) -> StoredEntry:
         stored = self._entries[self._full_name(name, self._tensor_names, "tensor")]

@@ -88,7 +88,7 @@ class MappedTable:
     def __init__(self, name: str, key_map: KeyMap, matrix: Matrix, vocabulary: KeyedTable | None) -> None:
         self.key_type = vocabulary.key_type if vocabulary else key_map.key_type
         self.info = mapped_info(name, key_map, matrix.info, vocabulary.info if vocabulary else None)
-        self._fallback, self._matrix, self._vocabulary = key_map.fallback, matrix, vocabulary
+        self._fallback, self.matrix, self._vocabulary = key_map.fallback, matrix, vocabulary
 
     def read(self, keys: Array, *, default: bool = False) -> Read[tuple[Array, Array]]:
         try:
@@ -99,7 +99,7 @@ class MappedTable:
                 raise
             raise type(error)(f"the table {name!r} cannot be read, since {error}", name) from error
         if default and not self._fallback:
-            self._matrix.fill(vectors, found)
+            self.matrix.fill(vectors, found)
         return vectors, found
 
     def numbers(self, keys: Array, *, default: bool) -> Read[tuple[Array, Array]]:
@@ -119,7 +119,7 @@ class MappedTable:
             raise RequestError(
                 f"{self.info.name!r} hashes its ids, so they cannot be listed; scan {self.info.matrix!r}"
             )
-        stored = self._matrix.stored
+        stored = self.matrix.stored
         for _ in stored.checked_scan():
             pass
         for keys, listed in self._vocabulary.scan():
@@ -128,9 +128,9 @@ class MappedTable:
                 yield keys[batch], perform(stored.shelf, self._rows(numbers, np.ones(len(numbers), bool)))
 
     def _rows(self, numbers: Array, named: Array) -> Read[Array]:
-        vectors, present = yield from self._matrix.read(numbers)
+        vectors, present = yield from self.matrix.read(numbers)
         if (present != named).any():
-            raise self._matrix.stored.damaged("its key map names a row that it does not have")
+            raise self.matrix.stored.damaged("its key map names a row that it does not have")
         return vectors
 
 
