@@ -16,4 +16,5 @@ USER 10001
 WORKDIR /data
 EXPOSE 8000
 ENTRYPOINT ["kvexport"]
+# Give it KVEXPORT_API_KEYS, or KVEXPORT_NO_AUTH=1 to serve without keys.
 CMD ["serve", "--host", "0.0.0.0"]

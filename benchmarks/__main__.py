@@ -1,7 +1,6 @@
 """The command behind `make bench`."""
 
 import compileall
-import os
 import sys
 import time
 import traceback
@@ -12,8 +11,8 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from benchmarks import chart, results
-from benchmarks.harness import RELEASE, ROOT, Bench, environment
+from benchmarks import chart, release, results
+from benchmarks.harness import BACKENDS, ROOT, Bench
 from benchmarks.results import Run, Table
 from benchmarks.suites import SUITES
 
@@ -23,8 +22,9 @@ from benchmarks.suites import SUITES
 @click.option("--rows", type=click.IntRange(1000), default=2_000_000, help="Rows of the main table; the others follow.")
 @click.option("--repeats", type=click.IntRange(1), default=3, help="Rounds to take the median of.")
 @click.option("--seconds", type=click.IntRange(1), default=2, help="Length of one round of HTTP load, at most.")
+@click.option("--store", "stores", multiple=True, type=click.Choice(list(BACKENDS)), help="Compare only on these.")
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), default=ROOT / "build/bench")
-def main(suites: tuple[str, ...], rows: int, repeats: int, seconds: int, out: Path) -> None:
+def main(suites: tuple[str, ...], rows: int, repeats: int, seconds: int, stores: tuple[str, ...], out: Path) -> None:
     """Run the suites, or all of them. Each replaces its own earlier results in --out.
 
     A missed target is a result. A wrong answer, from kvexport or from a peer, fails its suite. The others still run,
@@ -32,12 +32,13 @@ def main(suites: tuple[str, ...], rows: int, repeats: int, seconds: int, out: Pa
     """
     out = out.resolve()
     out.mkdir(parents=True, exist_ok=True)
-    release = environment(RELEASE)["PYTHONPATH"].split(os.pathsep)[0]
-    for code in (release, *(ROOT / folder for folder in ("exporter", "backends", "server", "benchmarks"))):
-        compileall.compile_dir(code, quiet=1)  # As pip would have, even where Python may not write bytecode.
+    for folder in ("exporter", "backends", "server", "benchmarks"):
+        compileall.compile_dir(ROOT / folder, quiet=1)  # As pip would have, even where Python may not write bytecode.
+    release.unpacked()
+    backends = {backend: BACKENDS[backend] for backend in stores or BACKENDS}
     # Not in /tmp, which may be memory, where fsync is free.
     with TemporaryDirectory(prefix="scratch-", dir=out) as scratch, ExitStack() as stack:
-        bench = Bench(rows, repeats, seconds, Path(scratch), stack)
+        bench = Bench(rows, repeats, seconds, Path(scratch), stack, backends)
         failed = [name for name in suites or SUITES if not _run(name, bench, out)]
 
     judged = [result for run in results.load(out).values() for result in run.results if result.target]

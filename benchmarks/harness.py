@@ -17,13 +17,13 @@ import psutil
 import redis
 
 import kvexport
+from benchmarks import release
 from benchmarks.workload import MODEL, Workload, write_checkpoint
-from tests.support import release
 from tests.support.redis import RedisServer
 
-ROOT = Path(__file__).parent.parent
+ROOT = release.ROOT
 BACKENDS = {"lmdb": "LMDB", "rocksdb": "RocksDB", "redis": "Redis"}
-TODAY, RELEASE = "kvexport", "first release"  # The two sides. They cannot share a process.
+TODAY, RELEASE = "kvexport", f"kvexport {release.NUMBER}"  # The two sides. They cannot share a process.
 KVEXPORT = (sys.executable, "-m", "kvexport")
 
 Name = TypeVar("Name")
@@ -40,12 +40,13 @@ class Bench:
     seconds: int
     scratch: Path
     stack: ExitStack
+    backends: Mapping[str, str]  # Those of BACKENDS that were asked for.
     _checkpoints: dict[object, Path] = field(default_factory=dict)
     _stores: dict[object, str] = field(default_factory=dict)
 
     def table(self, dim: int = 64) -> Workload:
-        """Rows wider than 64 come in smaller numbers, which keeps the table near the main one's size."""
-        return Workload(self.rows // {128: 2, 256: 4, 768: 10}.get(dim, 1), dim)
+        """The widest rows come in smaller numbers, which keeps the table near the main one's size."""
+        return Workload(self.rows // (10 if dim == 768 else 1), dim)
 
     def interleave(
         self, contenders: Mapping[Name, Callable[[], Sample]], once: Collection[Name] = ()
@@ -88,7 +89,7 @@ class Bench:
 
 
 def environment(side: str) -> dict[str, str]:
-    return os.environ | (release.variables() if side == RELEASE else {})
+    return os.environ | ({"PYTHONPATH": str(release.unpacked())} if side == RELEASE else {})
 
 
 def execute(*command: Word, side: str = TODAY, cwd: Path = ROOT) -> str:
@@ -123,13 +124,17 @@ def check_export(workload: Workload, url: str, tolerance: float = 0) -> None:
         workload.check_sample(lambda keys: snapshot.lookup(table, keys).vectors, tolerance)
 
 
-def watched_export(bench: Bench, workload: Workload, source: Path, *flags: Word) -> tuple[float, float]:
-    """An export to LMDB: rows a second, and the peak in MiB of its processes' summed RSS, sampled every 20 ms."""
+def watched_export(
+    bench: Bench, workload: Workload, source: Path, *flags: Word, backend: str = "lmdb", side: str = TODAY
+) -> tuple[float, float]:
+    """Rows a second, and the peak in MiB of the summed RSS of the export's processes, sampled every 20 ms."""
     os.sync()
     page_in(source)
-    with bench.store("lmdb") as url, TemporaryFile("w+") as log:
+    with bench.store(backend) as url, TemporaryFile("w+") as log:
         peak, started = 0, time.perf_counter()
-        with psutil.Popen(export_command(source, url, *flags), stdout=log, stderr=log) as process:
+        with psutil.Popen(
+            export_command(source, url, *flags), env=environment(side), stdout=log, stderr=log
+        ) as process:
             while process.poll() is None:
                 try:
                     family = [process, *process.children(recursive=True)]

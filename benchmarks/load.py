@@ -22,6 +22,7 @@ from benchmarks.workload import MODEL, Array, Workload, WrongAnswerError
 from tests.support.redis import HOST
 
 _CONNECTIONS = 8
+_SERIAL_REQUESTS = 500
 _PACED_REQUESTS = 5000  # Different ones; a longer load starts over.
 
 Tables = Mapping[str, Array]
@@ -73,8 +74,8 @@ class Traffic:
     wire: Wire = MSGPACK
 
     def cost(self, bench: Bench, server: Server) -> Cost:
-        """Over one connection: new requests, one for each 4,000 rows of the main table, or until the time is up."""
-        requests, latencies, replies = self._requests(max(50, bench.rows // 4000)), [], []
+        """Over one connection: new requests, 500 of them or until the time is up."""
+        requests, latencies, replies = self._requests(_SERIAL_REQUESTS), [], []
         with _connect(server) as send:
             cpu, deadline = server.cpu_seconds(), time.perf_counter() + bench.seconds
             for _, calls in requests:

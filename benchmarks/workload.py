@@ -99,6 +99,17 @@ def write_checkpoint(directory: Path, *tables: Workload) -> Path:
     return directory
 
 
+def write_mapped(workload: Workload, directory: Path) -> tuple[Path, list[str]]:
+    """A checkpoint with the matrix, and the flags that give it its ids."""
+    write_bundle(directory / "matrix" / "model.ckpt-1", {workload.name: workload.matrix()})
+    if isinstance(workload, StringKeyed):
+        with (ids := directory / "ids.txt").open("wb") as file:
+            file.writelines(b"\n".join(keys) + b"\n" for keys in workload.blocks(workload.keys))
+    else:
+        np.save(ids := directory / "ids.npy", workload.whole(workload.keys))
+    return directory / "matrix", ["--keys", f"{workload.name}={ids}"]
+
+
 @cache
 def _pools(dim: int) -> Array:
     return np.random.default_rng(0).standard_normal((2, _POOL_ROWS, dim), np.float32) / 10

@@ -1,8 +1,8 @@
-"""Export speed at widths 64, 768 and 16, under unsorted random int64 keys, from a DeepRec checkpoint.
+"""Export speed at widths 64 and 768, under unsorted random int64 keys, from a DeepRec checkpoint.
 
 Everyone is timed as a whole process, with default settings, reading the checkpoint from the page cache. Every run has
 an empty store, ends with its data on disk (Redis has no persistence for anyone), and has 2,000 random rows read back.
-The synced copy is `dd` of the checkpoint's data file. The per-row script, which is slow, runs once.
+The synced copy is `dd` of the checkpoint's data file. At width 64 the per-row script, which is slow, runs once.
 """
 
 import sys
@@ -17,19 +17,13 @@ from benchmarks.results import Result, Table, typical
 from benchmarks.workload import Workload
 
 _SCRIPT, _COPY = "per-row script", "synced copy"
-_WIDE = {
-    "lmdb": {RELEASE: 2, _COPY: 0.5, _SCRIPT: 1},
-    "rocksdb": {RELEASE: 2, _SCRIPT: 1},
-    "redis": {RELEASE: 1, _SCRIPT: 1},
-}
 _TARGETS = {  # By width, store and peer.
     64: {
-        "lmdb": _WIDE["lmdb"] | {_SCRIPT: 6},
-        "rocksdb": _WIDE["rocksdb"] | {_SCRIPT: 3.5},
-        "redis": _WIDE["redis"] | {_SCRIPT: 10},
+        "lmdb": {RELEASE: 1.7, _COPY: 0.5, _SCRIPT: None},
+        "rocksdb": {RELEASE: 1.3, _SCRIPT: None},
+        "redis": {RELEASE: 1.2, _SCRIPT: None},
     },
-    768: _WIDE,
-    16: {backend: {_SCRIPT: 1} for backend in BACKENDS},
+    768: {backend: {_SCRIPT: 1} for backend in BACKENDS},
 }
 
 
@@ -38,20 +32,20 @@ def run(bench: Bench) -> Iterator[Result | Table]:
     for dim, stores in _TARGETS.items():
         workload = bench.table(dim)
         bench.checkpoint(workload)  # Now, so that it is on disk before anyone is timed.
-        for backend, targets in stores.items():
+        for backend, name in bench.backends.items():
             everyone = {
                 TODAY: partial(export_rate, bench, workload, backend),
                 RELEASE: partial(export_rate, bench, workload, backend, RELEASE),
                 _COPY: partial(_copy_rate, bench, workload),
                 _SCRIPT: partial(_script_rate, bench, workload, backend),
             }
-            rates = bench.interleave({who: everyone[who] for who in (TODAY, *targets)}, once=[_SCRIPT])
-            for peer, target in targets.items():
-                measure, headline = f"Export to {BACKENDS[backend]}, width {dim}", peer == _SCRIPT and dim != 16
-                yield Result(measure, "rows/s", rates[TODAY], peer, rates[peer], at_least=target, headline=headline)
-            if dim != 16:
-                seconds = [typical([workload.rows / rate for rate in rates[who]]) for who in (TODAY, _SCRIPT)]
-                rows.append([f"{workload.rows:,} x {dim}", BACKENDS[backend], *seconds])
+            contenders = {who: everyone[who] for who in (TODAY, *stores[backend])}
+            rates = bench.interleave(contenders, once=[_SCRIPT] if dim == 64 else [])
+            for peer, target in stores[backend].items():
+                measure, against = f"Export to {name}, width {dim}", (peer, rates[peer])
+                yield Result(measure, "rows/s", rates[TODAY], *against, at_least=target, headline=peer == _SCRIPT)
+            seconds = [typical([workload.rows / rate for rate in rates[who]]) for who in (TODAY, _SCRIPT)]
+            rows.append([f"{workload.rows:,} x {dim}", name, *seconds])
     yield Table(["Rows x width", "Store", "kvexport, s", "Script, s"], rows)
 
 

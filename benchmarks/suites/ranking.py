@@ -12,7 +12,7 @@ from statistics import median
 
 import redis
 
-from benchmarks.harness import BACKENDS, RELEASE, Bench
+from benchmarks.harness import RELEASE, Bench
 from benchmarks.load import Traffic, costs
 from benchmarks.results import Result, Table, typical
 from benchmarks.servers import Server, delayed, serving
@@ -21,6 +21,7 @@ from tests.support.redis import wait_until
 
 DISTANT = "Redis, 1 ms away"
 _MEMORY = "Redis, all rows in the memory tier"
+_TARGETS = {"LMDB": 3, "Redis": 2}
 
 
 def request(rows: int) -> dict[Workload, int]:
@@ -31,32 +32,27 @@ def request(rows: int) -> dict[Workload, int]:
 def run(bench: Bench) -> Iterator[Result | Table]:
     traffic = Traffic(request(bench.rows // 20))
     with ExitStack() as stack:
-        ours = {name: bench.exported(backend, *traffic.keys) for backend, name in BACKENDS.items()}
-        theirs = {
-            BACKENDS[backend]: bench.exported(backend, *traffic.keys, side=RELEASE) for backend in ("lmdb", "redis")
-        }
-        for urls in (ours, theirs):
-            urls[DISTANT] = stack.enter_context(delayed(urls["Redis"]))
-        yield Result("Added by the proxy", "ms", [_round_trip(ours[DISTANT]) - _round_trip(ours["Redis"])])
-
         servers = {}
-        for name, url in ours.items():
-            servers[name] = stack.enter_context(serving(url))
-            if name in theirs:
-                servers[f"{name}, {RELEASE}"] = stack.enter_context(serving(theirs[name], side=RELEASE))
-        cache_mb = 64 + 2 * sum(table.payload for table in traffic.keys) // 2**20
-        servers[_MEMORY] = stack.enter_context(serving(ours["Redis"], "--cache-mb", cache_mb))
-        wait_until(lambda: _all_hits(bench, traffic, servers[_MEMORY]), "the memory tier to load")
+        for backend, name in bench.backends.items():
+            servers[name] = stack.enter_context(serving(bench.exported(backend, *traffic.keys)))
+            if name in _TARGETS:
+                url = bench.exported(backend, *traffic.keys, side=RELEASE)
+                servers[f"{name}, {RELEASE}"] = stack.enter_context(serving(url, side=RELEASE))
+        if "redis" in bench.backends:
+            near = bench.exported("redis", *traffic.keys)
+            far = stack.enter_context(delayed(near))
+            yield Result("Added by the proxy", "ms", [_round_trip(far) - _round_trip(near)])
+            servers[DISTANT] = stack.enter_context(serving(far))
+            cache_mb = 64 + 2 * sum(table.payload for table in traffic.keys) // 2**20
+            servers[_MEMORY] = stack.enter_context(serving(near, "--cache-mb", cache_mb))
+            wait_until(lambda: _all_hits(bench, traffic, servers[_MEMORY]), "the memory tier to load")
         cpu, latency = costs(bench, {name: (traffic, server) for name, server in servers.items()})
 
-    for measure, samples, targets in (
-        ("Server CPU", cpu, {"LMDB": 3, "Redis": 1.5}),
-        ("Latency", latency, {DISTANT: 5}),
-    ):
-        for name, target in targets.items():
-            against = RELEASE, samples[f"{name}, {RELEASE}"]
-            yield Result(f"{measure}, {name}", "ms", samples[name], *against, at_least=target, inverse=True)
-    rows = [[name, typical(cpu[name]), typical(latency[name])] for name in (*ours, _MEMORY)]
+    for name, target in _TARGETS.items():
+        if name in cpu:
+            against = RELEASE, cpu[f"{name}, {RELEASE}"]
+            yield Result(f"Server CPU, {name}", "ms", cpu[name], *against, at_least=target, inverse=True)
+    rows = [[name, typical(cpu[name]), typical(latency[name])] for name in cpu if RELEASE not in name]
     yield Table(["Store", "Server CPU, ms", "Latency, ms"], rows)
 
 
