@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -22,7 +22,7 @@ from kvexport.tables.layout import Found, LayerError, LayerReader
 from kvexport.tables.layouts import LAYOUTS
 from kvexport.tables.log import Log
 from kvexport.tables.overlay import Overlay
-from kvexport.tables.reads import Read, perform
+from kvexport.tables.reads import Read, perform, together
 from kvexport.tables.routing import over_layers, over_log
 
 
@@ -178,6 +178,11 @@ class StoredEntry:
         codes = deleted[within(deleted, span)]
         for batch in batches_of(len(codes), self.form.value_bytes):
             yield Records.tombstones(codes[batch], self.form.value_bytes)
+
+
+def fetch_together(wanted: Sequence[tuple[StoredEntry, Array]]) -> list[Found]:
+    """What `fetch` gives for each entry of one model and its codes, in one call to the store."""
+    return perform(wanted[0][0].shelf, together([stored.read(codes) for stored, codes in wanted])) if wanted else []
 
 
 class UnderLog:
