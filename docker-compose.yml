@@ -19,7 +19,8 @@ x-export: &export
 
 x-server: &server
   build: .
-  command: [serve, --host, 0.0.0.0, --port, "8000"]
+  # Its port is published on loopback only, so keys are optional. Take --no-auth out if you publish it any further.
+  command: [serve, --host, 0.0.0.0, --port, "8000", --no-auth, --allowed-hosts, "server,cluster-server"]
   restart: unless-stopped
   healthcheck:
     test: [CMD, python, -c, "import urllib.request as web; web.urlopen('http://127.0.0.1:8000/readyz')"]

@@ -1,7 +1,6 @@
 """Check the settings, take the port, and run the workers until a signal stops them."""
 
 import asyncio
-import ipaddress
 import logging
 import logging.config
 import resource
@@ -17,6 +16,7 @@ import uvicorn
 
 from kvexport.backends.connect import open_backend
 from kvexport.errors import OptionError
+from kvexport.server.access import Access
 from kvexport.server.http.admission import Admission
 from kvexport.server.http.app import create_app
 from kvexport.server.http.connection import Connection
@@ -29,29 +29,24 @@ log = logging.getLogger(__name__)
 
 
 def launch(settings: Settings) -> None:
-    keys = settings.read_api_keys()
+    host = _resolve(settings.host)
+    access = Access(settings, host)
     location = open_backend(settings.store).location  # A bad URL fails here, once, rather than in every worker.
     _check_tls(settings)
     if settings.grpc_port is not None and not find_spec("grpc"):
         raise OptionError("--grpc-port needs grpcio: pip install 'kvexport[grpc]'")
     _allow_many_connections()
     logging.config.dictConfig(log_config(settings.log_format))
-    with _listen(settings.host, settings.port) as listener, _reserve(listener, settings.grpc_port) as grpc_address:
-        warn_if_exposed(listener.getsockname()[0], keys)
+    with _listen(host, settings.port) as listener, _reserve(listener, settings.grpc_port) as grpc_address:
         scheme = "https" if settings.tls_cert else "http"
         log.info("Serving %s on %s://%s", location, scheme, _address(listener))
         if grpc_address:
             log.info("Serving gRPC at %s", grpc_address)
-        serve = partial(_serve, settings, keys, grpc_address)
+        serve = partial(_serve, settings, access, grpc_address)
         if settings.workers == 1:
             serve(listener, metrics.report)
         else:
             Supervisor(serve, listener, settings.worker_timeout).run(settings.workers)
-
-
-def warn_if_exposed(address: str, api_keys: list[str]) -> None:
-    if not api_keys and not ipaddress.ip_address(address).is_loopback:
-        log.warning("Anyone who can reach %s can read every model: set KVEXPORT_API_KEYS to require a key", address)
 
 
 class _ServerWithGrpc(uvicorn.Server):
@@ -73,9 +68,9 @@ class _ServerWithGrpc(uvicorn.Server):
 
 
 def _serve(
-    settings: Settings, keys: list[str], grpc_address: str | None, listener: socket.socket, all_metrics: metrics.Gather
+    settings: Settings, access: Access, grpc_address: str | None, listener: socket.socket, all_metrics: metrics.Gather
 ) -> None:
-    gateway = create_app(settings, keys, all_metrics)
+    gateway = create_app(settings, access, all_metrics)
     config = uvicorn.Config(
         gateway,
         workers=1,
@@ -95,6 +90,15 @@ def _serve(
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, server.handle_exit)  # uvicorn raises the signal again after draining; that is no failure.
     server.run([listener])
+
+
+def _resolve(host: str) -> str:
+    """The address that is checked is the very one that is bound."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return str(socket.getaddrinfo(host or None, 0, family, flags=socket.AI_PASSIVE)[0][4][0])
+    except OSError as error:
+        raise OSError(f"cannot listen on {host}: {error.strerror}. Choose another --host") from error
 
 
 def _listen(host: str, port: int) -> socket.socket:

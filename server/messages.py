@@ -68,6 +68,7 @@ class TableQuery(Struct, forbid_unknown_fields=True, omit_defaults=True):
     dtype: ReplyDtype | None = None
     dot: Partner = None
     cosine: Partner = None
+    by_row: Annotated[bool | None, Meta(description="The keys are row numbers, although the matrix has ids.")] = None
 
 
 class LookupRequest(Struct, forbid_unknown_fields=True):

@@ -1,13 +1,11 @@
 """What users can tell the server. Each field is a flag of `kvexport serve` and a KVEXPORT_* variable."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import click
 
 from kvexport.backends.connect import DEFAULT_TIMEOUT
-from kvexport.errors import OptionError
 
 MIB = 1 << 20
 
@@ -38,6 +36,8 @@ class Settings:
     )
     api_keys: str | None = _setting(None, "Require one of these keys. Prefer the variable to the flag.", "KEY,...")
     api_keys_file: str | None = _setting(None, "Require one of the keys in this file, one a line.", "FILE", _FILE)
+    no_auth: bool = _setting(False, "Start without API keys, even beyond loopback or with an empty key setting.")
+    allowed_hosts: tuple[str, ...] = _setting((), "Other names under which a server without keys answers.", "NAME")
     tls_cert: str | None = _setting(None, "Serve over TLS with this PEM certificate chain.", "FILE", _FILE)
     tls_key: str | None = _setting(None, "Its private key, unless that is in the same file.", "FILE", _FILE)
     max_body_mb: float = _setting(8, "The largest request body, also once decompressed.", "N", _AMOUNT)
@@ -52,12 +52,3 @@ class Settings:
     drain_timeout: int = _setting(20, "How long requests may take to finish after SIGTERM.", "SECONDS", _COUNT)
     log_format: str = _setting("text", "How to write the log.", None, click.Choice(["text", "json"]))
     access_log: bool = _setting(False, "Log every request.")
-
-    def read_api_keys(self) -> list[str]:
-        listed = (self.api_keys or "").split(",")
-        if self.api_keys_file:
-            listed += Path(self.api_keys_file).read_text("utf-8-sig").splitlines()
-        keys = [key.strip() for key in listed if key.strip()]
-        if not keys and (self.api_keys or self.api_keys_file):
-            raise OptionError("API keys were asked for, but the list of them is empty")
-        return keys

@@ -1,5 +1,6 @@
 """The command that starts the HTTP service."""
 
+import os
 from dataclasses import fields
 from typing import Any
 
@@ -16,6 +17,7 @@ def _settings(function: Function) -> Function:
             flag(field.name),
             default=field.default,
             is_flag=field.default is False,
+            multiple=field.default == (),
             envvar=f"KVEXPORT_{field.name.upper()}",
             show_default=True,
             show_envvar=True,
@@ -31,4 +33,7 @@ def serve(**settings: Any) -> None:
     """Serve lookups over HTTP, and optionally gRPC."""
     from kvexport.server.launch import launch
 
+    for name in ("api_keys", "api_keys_file"):
+        if settings[name] is None:  # click takes an empty variable for one that is not set.
+            settings[name] = os.environ.get(f"KVEXPORT_{name.upper()}")
     launch(Settings(**settings))

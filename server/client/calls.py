@@ -11,7 +11,7 @@ from kvexport.errors import NotFoundError
 from kvexport.keys import Keys
 from kvexport.names import is_name
 from kvexport.server.client.entries import Entry, encode
-from kvexport.server.client.exchange import Exchange, OldServerError, Steps, TooLargeError
+from kvexport.server.client.exchange import Exchange, Steps, TooLargeError
 from kvexport.server.client.splitting import groups_of, next_portion
 from kvexport.server.messages import (
     ContentsReply,
@@ -49,7 +49,6 @@ class Calls:
     def __init__(self, exchange: Exchange, max_keys: int) -> None:
         self._exchange = exchange
         self._max_keys = max_keys
-        self._nested = False  # It is set once the server has refused offsets.
 
     def lookup(
         self,
@@ -63,9 +62,18 @@ class Calls:
         combiner: Combiner | None = None,
         weights: Iterable[Any] | None = None,
         offsets: Iterable[int] | None = None,
+        by_row: bool = False,
     ) -> Steps[VersionedRows]:
         """This works as `Snapshot.lookup` does. However many keys there are, all their rows come from one version."""
-        tables = {table: {"keys": keys, "combiner": combiner, "weights": weights, "offsets": offsets}}
+        tables = {
+            table: {
+                "keys": keys,
+                "combiner": combiner,
+                "weights": weights,
+                "offsets": offsets,
+                "by_row": by_row or None,
+            }
+        }
         return (yield from self.lookup_many(model, tables, version=version, missing=missing, dtype=dtype))[table]
 
     def lookup_many(
@@ -136,7 +144,7 @@ class Calls:
         pieces: dict[str, list[TableRows]] = {name: [] for name in entries}
         starts, max_keys, version = dict.fromkeys(groups_of(entries), 0), self._max_keys, 0
         while starts:
-            portion = next_portion(starts, max_keys, nested=(nested := self._nested))
+            portion = next_portion(starts, max_keys)
             request.tables = portion.tables
             try:
                 reply = yield from self._exchange.ask(LookupReply, f"{_model_path(model)}/lookup", encode(request))
@@ -144,11 +152,6 @@ class Calls:
                 if portion.items == 1:
                     raise
                 max_keys = portion.keys // 2
-                continue
-            except OldServerError as error:
-                if error.field != "offsets" or nested:
-                    raise
-                self._nested = True
                 continue
             request.version = version = reply.version
             for name in portion.tables:

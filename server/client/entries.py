@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -37,16 +36,12 @@ class Entry:
             self.keys_before = np.append(0, np.maximum(bags.lengths, 1).cumsum())  # An empty bag counts as a key.
         self.count = len(self.keys_before) - 1
 
-    def part(self, start: int, stop: int, *, nested: bool) -> TableQuery:
-        """Bags go flat and in binary, or `nested` in lists, which is all that a server of release 0.1 takes."""
+    def part(self, start: int, stop: int) -> TableQuery:
+        """Bags go flat, and numbers in binary."""
         whole = self._whole
         if whole.combiner is None:
             return replace(whole, keys=_raw_keys(whole.keys[start:stop]))
         edges = self._edges[start : stop + 1]
-        if nested:
-            bags = [slice(*ends) for ends in pairwise(edges.tolist())]
-            weights = None if whole.weights is None else [whole.weights[bag].astype(float) for bag in bags]
-            return replace(whole, keys=[whole.keys[bag] for bag in bags], weights=weights, offsets=None)
         flat = slice(edges[0], edges[-1])
         return replace(
             whole,

@@ -4,7 +4,6 @@ Nothing here waits: a generator yields each request and is sent what came of it,
 """
 
 import random
-import re
 from collections.abc import Generator
 from contextlib import suppress
 from typing import Any, TypeVar, get_args
@@ -22,24 +21,12 @@ Steps = Generator[tuple[httpx.Request, float], Outcome, Result]  # The float is 
 _MSGPACK = "application/msgpack"
 _HEADERS = {"accept": _MSGPACK, "content-type": _MSGPACK}
 _PASSING = (408, 429, 502, 503, 504)
-_UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(\w+)`")
 _FIRST_DELAY = 0.05
 _NOT_FOUND: dict[str, Missing] = {f"{kind}_not_found": kind for kind in get_args(Missing)}
 
 
 class TooLargeError(ValueError):
     """The request is past one of the server's limits."""
-
-
-class OldServerError(ValueError):
-    """The server does not know a `field` of the request."""
-
-    def __init__(self, message: str, field: str) -> None:
-        super().__init__(message, field)
-        self.field = field
-
-    def __str__(self) -> str:
-        return str(self.args[0])
 
 
 class Exchange:
@@ -82,8 +69,6 @@ class Exchange:
             failure = msgspec.json.decode(response.content, type=Error)
         if failure.code in _NOT_FOUND:
             return NotFoundError(failure.error, _NOT_FOUND[failure.code])
-        if status == 422 and (unknown := _UNKNOWN_FIELD.match(failure.error)):
-            return OldServerError(f"{self._server} is too old to take `{unknown[1]}`; upgrade it", unknown[1])
         if status == 413:
             return TooLargeError(failure.error)
         return ValueError(failure.error) if status in (400, 401, 403, 422) else StoreError(failure.error)

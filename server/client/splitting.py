@@ -53,7 +53,7 @@ def groups_of(entries: Mapping[str, Entry]) -> list[Group]:
     return list(groups.values())
 
 
-def next_portion(starts: Mapping[Group, int], max_keys: int, *, nested: bool) -> Portion:
+def next_portion(starts: Mapping[Group, int], max_keys: int) -> Portion:
     """Take as many items as fit, but at least one. A group without any counts as one key."""
     portion = Portion()
     for group, start in starts.items():
@@ -68,8 +68,8 @@ def next_portion(starts: Mapping[Group, int], max_keys: int, *, nested: bool) ->
         elif not items and (count or not room):
             portion.rest[group] = start
             continue
-        portion.tables |= {name: one.part(start, start + items, nested=nested) for name, one in group.entries.items()}
-        portion.tables |= {name: one.part(0, 1, nested=nested) for name, one in group.repeated.items()}
+        portion.tables |= {name: one.part(start, start + items) for name, one in group.entries.items()}
+        portion.tables |= {name: one.part(0, 1) for name, one in group.repeated.items()}
         portion.repeated.update(group.repeated)
         portion.keys += max(1, int(ahead[items]))
         portion.items += max(1, items)

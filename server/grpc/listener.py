@@ -91,7 +91,7 @@ class Listener:
 
     async def _answer(self, name: str, context: Any, claim: Claim) -> bytes:
         if name not in PUBLIC:
-            self._admission.check_key(dict(context.invocation_metadata()).get("authorization", "").encode())
+            self._admission.access.check_key(dict(context.invocation_metadata()).get("authorization", "").encode())
         body = await self._in_time(context.read(), self._settings.max_body_mb * MIB)
         if not isinstance(body, bytes):  # gRPC itself refuses a message that is too large, and ends the stream.
             raise Failure(413, "body_too_large", "no request arrived, or one larger than --max-body-mb; split it")

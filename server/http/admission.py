@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
-import hmac
 import logging
 
+from kvexport.server.access import Access, ForeignHostError, UnauthorizedError
 from kvexport.server.http.bodies import SMALL_BODY_BYTES
 from kvexport.server.http.failures import Failure, failure_of
 from kvexport.server.service import metrics
@@ -17,23 +16,14 @@ log = logging.getLogger(__name__)
 
 
 class Admission:
-    def __init__(self, service: Service, api_keys: list[str]) -> None:
+    def __init__(self, service: Service, access: Access) -> None:
         self.service = service
-        self.needs_key = bool(api_keys)
-        self._key_digests = [hashlib.sha256(key.encode()).digest() for key in api_keys]
+        self.access = access
         # This many bytes are left for the large bodies and replies that are on their way.
         self.room = max(64, 16 * service.settings.max_body_mb, 4 * service.settings.max_reply_mb) * MIB
 
-    def check_key(self, authorization: bytes) -> None:
-        if not self.needs_key:
-            return
-        scheme, _, key = authorization.partition(b" ")
-        digest = hashlib.sha256(key.strip(b" ")).digest()  # Its length hides the key's.
-        if not sum(hmac.compare_digest(digest, known) for known in self._key_digests) or scheme.lower() != b"bearer":
-            raise Failure(401, "unauthorized", "this server needs a valid API key: send `Authorization: Bearer KEY`")
-
     def failure(self, error: Exception) -> Failure:
-        if not isinstance(error, Failure):
+        if not isinstance(error, Failure | UnauthorizedError | ForeignHostError):
             self.service.record(error)
         error.__traceback__ = None  # Its frames hold the body and a snapshot, in a cycle.
         return error if isinstance(error, Failure) else failure_of(error)

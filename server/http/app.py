@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 
 from kvexport import __version__
 from kvexport.errors import RequestError
+from kvexport.server.access import Access
 from kvexport.server.http import console, probes, routing, v1, v2
 from kvexport.server.http.failures import Failure
 from kvexport.server.http.gateway import PUBLIC, Gateway
@@ -22,13 +23,13 @@ from kvexport.server.service.service import Service
 from kvexport.server.settings import Settings
 
 _FAILURES = {
-    "4XX": "The request is at fault: 400 or 422, 401 without a key, 404, or 413 or 431 past a limit.",
+    "4XX": "The request is at fault: 400 or 422, 401 without a key, 403, 404, or 413 or 431 past a limit.",
     "503": "The store is unreachable or has lost data, or the server is not ready or past its capacity.",
 }
 _CODES = {404: "route_not_found", 405: "method_not_allowed"}
 
 
-def create_app(settings: Settings, api_keys: list[str], all_metrics: metrics.Gather) -> Gateway:
+def create_app(settings: Settings, access: Access, all_metrics: metrics.Gather) -> Gateway:
     service = Service(settings, all_metrics)
     app = FastAPI(
         dependencies=[Depends(routing.refuse_repeated_parameters)],
@@ -44,11 +45,11 @@ def create_app(settings: Settings, api_keys: list[str], all_metrics: metrics.Gat
     app.state.service = service
     for module in (v1, v2, probes, console):
         app.include_router(module.router)
-    app.openapi = cache(partial(_openapi, app, bool(api_keys)))  # type: ignore[method-assign]
+    app.openapi = cache(partial(_openapi, app, access.needs_key))  # type: ignore[method-assign]
 
     gc.freeze()  # What is loaded by now stays, so collections need not pause requests to look at it.
     sys.setswitchinterval(0.001)  # A large request's thread may hold up the event loop for this long at a time.
-    return Gateway(app, service, api_keys)
+    return Gateway(app, service, access)
 
 
 def _openapi(app: FastAPI, needs_key: bool) -> dict[str, Any]:

@@ -5,11 +5,14 @@ import json
 from fastapi import Response
 
 from kvexport.errors import NotFoundError, RequestError, StoreError
+from kvexport.server.access import ForeignHostError, UnauthorizedError
 from kvexport.server.http.encodings import JSON
 from kvexport.server.service.errors import NotReadyError, OverloadedError, ReplyTooLargeError, TooManyKeysError
 
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 _STATUSES = (
+    (UnauthorizedError, 401, "unauthorized"),
+    (ForeignHostError, 403, "host_not_allowed"),
     (TooManyKeysError, 413, "too_many_keys"),
     (ReplyTooLargeError, 413, "reply_too_large"),
     (RequestError, 422, "invalid_request"),

@@ -10,6 +10,7 @@ from time import perf_counter
 from fastapi import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from kvexport.server.access import Access
 from kvexport.server.http import bodies, v1
 from kvexport.server.http.admission import Admission, Claim
 from kvexport.server.http.failures import Failure
@@ -23,11 +24,12 @@ _PIECE_BYTES = MIB
 
 
 class Gateway:
-    def __init__(self, routes: ASGIApp, service: Service, api_keys: list[str]) -> None:
+    def __init__(self, routes: ASGIApp, service: Service, access: Access) -> None:
         self._routes = routes
         self._service = service
         self._settings = service.settings
-        self.admission = Admission(service, api_keys)
+        self.admission = Admission(service, access)
+        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -53,8 +55,9 @@ class Gateway:
 
     async def _answer(self, scope: Scope, receive: Receive, lookup: re.Match[str] | None, claim: Claim) -> Response:
         headers = dict(scope["headers"])
-        if self.admission.needs_key and not PUBLIC.fullmatch(scope["path"]):
-            self.admission.check_key(headers.get(b"authorization", b""))
+        self._access.check_host(headers.get(b"host", b""))
+        if self._access.needs_key and not PUBLIC.fullmatch(scope["path"]):
+            self._access.check_key(headers.get(b"authorization", b""))
         body = await self._read_body(scope, headers, receive, claim) if scope["method"] == "POST" else b""
         received = scope["received"] = bodies.Received(headers, body)
         if lookup:

@@ -76,11 +76,12 @@ async def get_rows(
     version: VersionParameter = None,
     missing: OnMissing | None = None,
     dtype: messages.ReplyDtype | None = None,
+    by_row: bool = False,
 ) -> Response:
     """One table's rows, for curl and browsers. The reply is that of a lookup."""
-    _refuse_other_parameters(request, "key", "version", "missing", "dtype")
+    _refuse_other_parameters(request, "key", "version", "missing", "dtype", "by_row")
     keys = _exact_keys(request) if "\N{REPLACEMENT CHARACTER}" in "".join(key) else key
-    query = messages.LookupRequest({name: messages.TableQuery(keys)}, version, missing, dtype)
+    query = messages.LookupRequest({name: messages.TableQuery(keys, by_row=by_row)}, version, missing, dtype)
     return await _look_up(service, model, query, request.headers.get("accept", "").encode())
 
 

@@ -47,8 +47,8 @@ class _WithParameters(Struct, kw_only=True):
 class InferInput(_WithParameters):
     """The keys of the table of that name, or numbers that another input's parameter names.
 
-    The parameters may be `table`, `missing`, `dtype` and `combiner`, and `offsets`, `weights`, `dot` and `cosine`,
-    which each name an input.
+    The parameters may be `table`, `missing`, `dtype`, `combiner` and `by_row`, and `offsets`, `weights`, `dot` and
+    `cosine`, which each name an input.
     """
 
     name: str
@@ -203,7 +203,7 @@ def _binary_parts(request: InferRequest, raw: bytes) -> Iterator[bytes | None]:
 
 
 def _query(given: InferInput, keys: Any, numbers: dict[str, Any]) -> dict[str, Any]:
-    query = {"keys": keys, **_chosen(given.parameters, "table", "missing", "dtype", "combiner")}
+    query = {"keys": keys, **_chosen(given.parameters, "table", "missing", "dtype", "combiner", "by_row")}
     for parameter, name in _chosen(given.parameters, "offsets", "weights", *_SCORES).items():
         query[parameter] = numbers.get(str(name), name)
     if "combiner" in query and "offsets" not in query:

@@ -47,7 +47,7 @@ class Lookup:
         check_aliases(sum(asked.table is not None for asked in request.tables.values()))
         size, all_tables = 0.0, True
         for name, asked in request.tables.items():
-            info = snapshot.table_info(name if asked.table is None else asked.table)
+            info = snapshot.table_info(name if asked.table is None else asked.table, by_row=bool(asked.by_row))
             self._entries[name], rows = _entry(asked, info, settings)
             self.keys += rows
             # Rows that are pooled or scored are still read, so they count although the reply lacks them.

@@ -1,6 +1,7 @@
 """API keys, TLS, the log, and how the command starts."""
 
 import json
+import logging.config
 import os
 import ssl
 import subprocess
@@ -8,9 +9,11 @@ import subprocess
 import httpx
 import pytest
 import trustme
+from click.testing import CliRunner
 
 import kvexport
-from kvexport.server.launch import warn_if_exposed
+from kvexport.cli.serve import serve
+from kvexport.server import launch
 from tests.server.load import publish
 from tests.server.sample import LOOKUP, failure, lookup, rows
 from tests.support.redis import RedisServer, free_port
@@ -32,7 +35,10 @@ def authority(tmp_path):
 def test_every_route_with_data_needs_a_key_and_no_key_is_logged(sample_url, tmp_path):
     (tmp_path / "keys").write_text("third-secret\r\n\n")
     env = {"KVEXPORT_API_KEYS": "first-secret, second-secret", "KVEXPORT_ACCESS_LOG": "1"}
-    with Server(sample_url, "--api-keys-file", tmp_path / "keys", "--log-format", "json", env=env) as server:
+    with Server(
+        sample_url, "--api-keys-file", tmp_path / "keys", "--no-auth", "--log-format", "json", env=env
+    ) as server:
+        server.http.headers["Host"] = "any.test"
         for path, operations in server.http.get("/openapi.json").json()["paths"].items():
             for method, operation in operations.items():
                 response = server.http.request(method, path.format(model="ranker", name="user", version=1))
@@ -75,25 +81,66 @@ def test_redis_over_tls_as_a_user_who_can_only_read(authority):
             assert "hush" not in server.http.get("/v1/models/other").text + server.log
 
 
-@pytest.mark.parametrize(
-    ("address", "keys", "warns"),
-    [
-        ("0.0.0.0", [], True),
-        ("::", [], True),
-        ("0.0.0.0", ["key"], False),
-        ("127.0.0.1", [], False),
-        ("::1", [], False),
-    ],
-)
-def test_it_warns_when_exposed_without_keys(caplog, address, keys, warns):
-    warn_if_exposed(address, keys)  # Without a process, since tests listen on loopback only.
-    assert ("KVEXPORT_API_KEYS" in caplog.text) == warns
+@pytest.fixture
+def start(monkeypatch, sample_url):
+    """Run the command up to where it would take its port, since tests listen on loopback only."""
+
+    def listen(host, port):
+        raise OSError(f"would listen on {host}")
+
+    monkeypatch.setattr(launch, "_listen", listen)
+    monkeypatch.setattr(launch, "_allow_many_connections", lambda: None)
+    monkeypatch.setattr(logging.config, "dictConfig", lambda _: None)
+    return lambda *flags, **env: CliRunner().invoke(serve, ["--store", sample_url, *flags], env=env).exception
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "0", "192.0.2.1"])
+def test_beyond_loopback_it_needs_keys_or_no_auth(start, host):
+    assert "--no-auth" in str(start("--host", host)) and "--no-auth" in str(start(KVEXPORT_HOST=host or "0"))
+    assert "--no-auth" in str(start("--host", host, "--allowed-hosts", "*", KVEXPORT_NO_AUTH="0"))
+    for started in (
+        start("--host", host, "--no-auth"),
+        start("--host", host, KVEXPORT_NO_AUTH="1"),
+        start("--host", host, KVEXPORT_API_KEYS="key"),
+    ):
+        assert "would listen" in str(started)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2", "localhost", "::1"])
+def test_on_loopback_it_needs_neither(start, host):
+    assert "would listen" in str(start("--host", host))
+
+
+def test_an_empty_key_setting_is_refused(start, tmp_path):
+    (tmp_path / "keys").write_text("\n")
+    for flags, env in [
+        (["--api-keys", ""], {}),
+        (["--api-keys-file", str(tmp_path / "keys")], {}),
+        ([], {"KVEXPORT_API_KEYS": ""}),
+        ([], {"KVEXPORT_API_KEYS_FILE": ""}),
+    ]:
+        assert "empty" in str(start(*flags, **env))
+        assert "would listen" in str(start(*flags, "--no-auth", **env))
+
+
+def test_without_keys_it_answers_only_under_its_own_names(sample_url):
+    def ask(host, path="/v1/models/ranker/tables/user?key=7"):
+        return server.http.get(path, headers={"Host": host})
+
+    with Server(sample_url, "--no-auth", "--allowed-hosts", "KV.test,b.test", "--allowed-hosts", "*.svc") as server:
+        for host in ("localhost:1", "LocalHost.", "a.localhost", "[::1]:80", "192.0.2.1", "kv.test:80", "a.b.svc"):
+            assert ask(host).is_success
+        for host in ("other.test", "localhost.test", "127.0.0.1.test:80", "a.kv.test", "svc", "xsvc", "[x]", "a:b:c"):
+            assert failure(ask(host)) == failure(ask(host, "/")) == (403, "host_not_allowed")
+        assert "'--allowed-hosts=$(x)'" in ask("$(x)").json()["error"]
+    assert "Traceback" not in server.log
 
 
 def test_what_cannot_work_fails_at_the_start_with_one_message(sample_url, sample_server, authority):
     for url, flags, words in [
         (sample_url, ["--port", sample_server.port], "Choose another --host or --port"),
         (sample_url, ["--api-keys", " , "], "empty"),
+        (sample_url, ["--allowed-hosts", "http://kv:80"], "without a scheme or port"),
         (sample_url, ["--tls-cert", authority / "cert.pem"], "PEM certificate"),
         (sample_url, ["--tls-key", authority / "key.pem"], "needs --tls-cert"),
         ("mongo://store", ["--workers", 2], "Unknown store scheme"),

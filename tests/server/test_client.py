@@ -20,7 +20,6 @@ from numpy.testing import assert_array_equal
 
 import kvexport
 from kvexport.server.client.entries import Entry
-from tests.support import release
 from tests.support.redis import HOST, free_port, wait_until
 from tests.support.server import Server
 from tests.support.tables import random_table, write_table
@@ -195,26 +194,9 @@ def test_entries_that_do_not_fit_are_refused_though_their_portions_would(connect
 
 
 def test_bags_go_in_binary():
-    entry = Entry({"keys": [[1, 2], [3]], "combiner": "sum", "weights": [[1, 0.5], [2]]}).part(0, 2, nested=False)
+    entry = Entry({"keys": [[1, 2], [3]], "combiner": "sum", "weights": [[1, 0.5], [2]]}).part(0, 2)
     expected = np.int64([1, 2, 3]), np.int64([0, 2]), np.float32([1, 0.5, 2])
     assert [entry.keys, entry.offsets, entry.weights] == [array.tobytes() for array in expected]
-
-
-@pytest.mark.heavy
-def test_a_server_of_the_first_release(lmdb_url):
-    with kvexport.open_store(lmdb_url) as store:
-        write_table(store, KEYS, VECTORS, layout="rows", default_vector="t=9")
-        with Server(lmdb_url, env=release.variables()) as old:
-            for table, keys, options in LOOKUPS:
-                if table == "t":
-                    with kvexport.Client(old.url, max_keys=300) as client:
-                        expected = store.snapshot("m").lookup("t", keys, **options)
-                        assert_same(client.lookup("m", "t", keys, **options), expected)
-            with kvexport.Client(old.url) as client:
-                assert client.describe("m").tables == store.snapshot("m").tables
-                for field, value in (("table", "t"), ("dot", VECTORS[0]), ("cosine", VECTORS[0])):
-                    with pytest.raises(ValueError, match=f"too old to take `{field}`"):
-                        client.lookup_many("m", {"t": {"keys": [[1]], "combiner": "sum", field: value}})
 
 
 @pytest.mark.parametrize("version", [2, "canary"])

@@ -16,8 +16,8 @@ from tests.support.redis import wait_until
 from tests.support.server import Server
 
 USER_7 = {"tables": {"user": {"keys": [7]}}}
-POST = f"POST {LOOKUP} HTTP/1.1\r\nHost: x\r\n".encode()
-PROBE = b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n"
+POST = f"POST {LOOKUP} HTTP/1.1\r\nHost: localhost\r\n".encode()
+PROBE = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 
 @pytest.fixture(scope="module")

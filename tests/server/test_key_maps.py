@@ -57,3 +57,17 @@ def test_the_inference_protocol(server):
     body = {"inputs": [item], "parameters": {"missing": "default"}}
     outputs = server.http.post("/v2/models/ranker/infer", json=body).json()["outputs"]
     assert [output["data"] for output in outputs] == [[14, 15, 4, 5], [True, False]]
+
+
+def test_by_row_asks_for_row_numbers_under_any_spelling_of_the_name(server):
+    name, expected = "module._orig_mod.user", (-TAGS[1]).tolist()
+    assert rows(lookup(server, name, [1], by_row=True))["vectors"] == [expected]
+    assert rows(lookup(server, name, [60], by_row=False))["vectors"] == [expected]
+    assert rows(server.http.get("/v1/models/ranker/tables/user?key=1&by_row=true"))["vectors"] == [expected]
+    assert failure(lookup(server, "user", [1], by_row="no")) == (422, "invalid_request")
+    with kvexport.Client(server.url) as client:
+        assert client.lookup("ranker", "item", [1], by_row=True).vectors.tolist() == [TAGS[1].tolist()]
+    given = {"name": name, "shape": [1], "datatype": "INT64", "data": [1], "parameters": {"by_row": True}}
+    outputs = server.http.post("/v2/models/ranker/infer", json={"inputs": [given]}).json()["outputs"]
+    assert {output["name"]: output["data"] for output in outputs} == {name: expected, f"{name}.found": [True]}
+    assert "module" not in str(scrape(server))

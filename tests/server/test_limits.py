@@ -36,7 +36,7 @@ def test_body_size(server, how):
 
 def test_a_body_that_is_declared_too_large_is_not_waited_for(server):
     with socket.create_connection(("127.0.0.1", server.port), 30) as connection:
-        connection.sendall(f"POST {LOOKUP} HTTP/1.1\r\nHost: x\r\nContent-Length: {10**12}\r\n\r\n{{".encode())
+        connection.sendall(f"POST {LOOKUP} HTTP/1.1\r\nHost: [::1]\r\nContent-Length: {10**12}\r\n\r\n{{".encode())
         assert connection.recv(1000).split()[1] == b"413"
 
 

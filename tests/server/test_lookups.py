@@ -276,6 +276,7 @@ def test_openapi_shows_the_real_bodies(server):
         "dtype",
         "dot",
         "cosine",
+        "by_row",
     }
     reply = rows(server.http.post(LOOKUP, json=bodies["application/json"]["example"]))
     assert set(reply) == set(schemas["TableRows"]["required"])
