@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from kvexport.writer.dbwriter import DBWriter
     from kvexport.writer.report import Report
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AsyncClient",
     "CheckpointError",

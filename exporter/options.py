@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from kvexport.format.retention import Retention
 
 DTYPES = ("float16", "bfloat16", "int8", "int4", "keep")
-CHOICES = {"on_duplicate": ("error", "first", "last"), "engine": ("local", "ray"), "layout": ("packed", "rows")}
+CHOICES = {"on_duplicate": ("error", "first", "last"), "engine": ("local", "ray"), "layout": ("packed",)}
 _EXPECTED = {
     bool: "True or False",
     int: "a whole number",
@@ -54,9 +54,7 @@ class ContentOptions:
 
 @dataclass(frozen=True)
 class PublishOptions:
-    layout: str | None = option(
-        "How rows lie in the store. [default: as before; packed for a new model]", "packed|rows"
-    )
+    layout: str | None = option("In a delta, also write anew the rows that are stored without checksums.", "packed")
     stage: bool | None = switch("Store the version, but do not make it live.")
     label: str | None = option("Also point this label at the version.", "NAME")
     allow_nan: bool | None = switch("Go live even with NaN in embedding rows.")

@@ -13,7 +13,6 @@ import pytest
 
 from kvexport.checkpoints.registry import READERS
 from kvexport.cli import main
-from tests.support import release
 from tests.support.redis import free_port
 from tests.support.services import serving
 
@@ -48,22 +47,12 @@ def outputs_of(commands, directory):
                 yield ""
                 continue
             line = command.replace(":8000", f":{port}")
-            if line.startswith("kvexport-0.1 "):
-                old = ["env", *map("=".join, release.variables().items()), "python", "-m", "kvexport"]
-                line = line.replace("kvexport-0.1", shlex.join(old), 1)
             result = subprocess.run(line, shell=True, capture_output=True, text=True, **settings)
             output = result.stdout + (result.stderr if result.returncode else "")  # The manual leaves progress out.
             yield output.replace(str(directory), SHOWN_DIRECTORY)
 
 
-def with_commands():
-    """Running the first release needs git and the project's history."""
-    for page in PAGES:
-        if commands := blocks(page, "console"):
-            yield pytest.param(page, id=page.name, marks=[pytest.mark.heavy] * ("kvexport-0.1" in commands))
-
-
-@pytest.mark.parametrize("page", list(with_commands()))
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
 def test_commands_print_what_is_shown(tmp_path, page):
     commands, shown = zip(*STEP.findall(blocks(page, "console")), strict=True)
     printed = list(outputs_of(commands, tmp_path))

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from kvexport.commands.source import FORMAT_1_ADVICE
-from kvexport.errors import CheckpointError
 from kvexport.format.catalog import Version
-from kvexport.format.envelope import PACKED, STREAMS
 from kvexport.options import WriteOptions
 from kvexport.versions.erased import require_cleared
 from kvexport.versions.lease import Lease
@@ -23,8 +20,6 @@ from kvexport.writer.staging import Part
 def copy(source: Model, version: Version, target: Model, options: WriteOptions, progress: Progress | None) -> Report:
     require_cleared(source, version)
     original = source.manifest(version)
-    if set(original.requires()) - {PACKED, STREAMS} and target.catalog().is_format_1() and options.layout != "packed":
-        raise CheckpointError(f"version {version.number} has key maps or quantised rows. {FORMAT_1_ADVICE}")
     origin = Origin(version.source, version.step, version.fingerprint, version.lineage, version.run)
     with DBWriter(Lease.begin(target), options, origin, recorded=original.options, progress=progress) as writer:
         writer.add_plans(plan_stored(source, {name: replace(e, step=None) for name, e in original.entries.items()}))

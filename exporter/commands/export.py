@@ -5,17 +5,15 @@ from __future__ import annotations
 import re
 
 from kvexport.backends.contract import Load
-from kvexport.checkpoints.checkpoint import Tensor
 from kvexport.checkpoints.files import Location
 from kvexport.commands.inherited import inherited, inherited_note, recorded
 from kvexport.commands.read import read_source
-from kvexport.commands.source import FORMAT_1_ADVICE, Source, digest_text
+from kvexport.commands.source import Source, digest_text
 from kvexport.commands.unstaged import unstaged_slices
 from kvexport.errors import CheckpointError, StoreError
 from kvexport.format.catalog import LIVE
 from kvexport.names import is_name
 from kvexport.options import ExportOptions
-from kvexport.rules import parse_rules
 from kvexport.versions.cleanup import clear_abandoned
 from kvexport.versions.lease import Lease
 from kvexport.versions.model import Model
@@ -41,7 +39,6 @@ def export(model: Model, path: str, options: ExportOptions, progress: Progress |
         notes.append(f"{model.name!r} has no live version to compare with, so this is a full export")
 
     source = Source(path, options)
-    source.format_1 = catalog.is_format_1() and not _asks_for_format_2(options)
     _require_something(source)
     if refusals := [finding.text for finding in source.findings() if finding.kind == "refusal"]:
         raise CheckpointError("\n".join(refusals))
@@ -82,18 +79,7 @@ def default_model_name(path: str) -> str:
     return name if is_name(name) else "model"
 
 
-def _asks_for_format_2(options: ExportOptions) -> bool:
-    int4 = any(rule.value == "int4" for rule in parse_rules(options.dtype, "--dtype"))
-    return int4 or options.layout == "packed" or bool(options.keys or options.unknown_row or options.quantised)
-
-
 def _require_something(source: Source) -> None:
-    taking_ids = {saved.name for saved in source.checkpoint.key_maps}
-    for entry in source.chosen() if source.format_1 else ():
-        if entry.name in taking_ids:  # Without its key map, it would take those ids for row numbers.
-            raise CheckpointError(f"{source.location}: {entry.name!r} takes raw ids. {FORMAT_1_ADVICE}")
-        if isinstance(entry, Tensor) and entry.quantised:
-            raise CheckpointError(f"{source.location}: {entry.name!r} is quantised. {FORMAT_1_ADVICE}")
     if not source.chosen():
         reasons = sorted({str(source.left_out(entry)) for entry in source.checkpoint.entries})
         count = len(source.checkpoint.entries)

@@ -74,7 +74,7 @@ def inspect(path: str, options: ExportOptions, store: str | None = None) -> Insp
     if store is not None:
         with closing(open_backend(store)) as backend:
             try:
-                estimate, advice = backend.check_room(source.loads(backend, layout_in(backend, packed=True)))
+                estimate, advice = backend.check_room(source.loads(backend, layout_in(backend)))
             except StoreError as error:
                 advice = [f"an export would fail: {error}"]
         warnings += advice

@@ -29,11 +29,6 @@ from kvexport.writer.forms import choose
 from kvexport.writer.key_maps import vocabulary_name
 from kvexport.writer.staging import Declared, Part
 
-FORMAT_1_ADVICE = (
-    "That needs stored format 2, and this model is in format 1 so that the first release can read it. "
-    "Upgrade its servers, then pass --layout packed"
-)
-
 _reopened: dict[str, Checkpoint] = {}  # In a worker: the checkpoint of the export that it last served.
 
 
@@ -43,7 +38,6 @@ class Source:
     def __init__(self, path: str | os.PathLike[str], options: ExportOptions) -> None:
         self.location = Location.parse(path).pinned()
         self.options = options
-        self.format_1 = False  # Whether key maps are left out, since the first release could not read them.
         self._checkpoint: Checkpoint | None = open_checkpoint(self.location.path, options)
         self.changes_only = False  # Whether only an incremental checkpoint's changes are exported.
         self._of_files, self._of_ids = fingerprint_of(self._checkpoint.files), fingerprint_of(self._checkpoint.id_files)
@@ -101,20 +95,17 @@ class Source:
     def _saved_key_maps(self) -> list[SavedKeyMap]:
         """A key map is exported whenever its matrix is."""
         chosen = {entry.name for entry in self.chosen()}
-        return [saved for saved in self.checkpoint.key_maps if saved.matrix in chosen and not self.format_1]
+        return [saved for saved in self.checkpoint.key_maps if saved.matrix in chosen]
 
     def declarations(self) -> Part:
         """Every entry, without its data. Of tied weights, the first that is exported stands for the others."""
         part, tied = Part(key_maps=self.key_maps()), defaultdict[str, list[str]](list)
         is_table = {key_map.vocabulary: False for key_map in part.key_maps.values()}
         is_table |= {key_map.matrix: True for key_map in part.key_maps.values()}
-        taking_ids = {saved.name for saved in self.checkpoint.key_maps}
         for entry in self.to_read():
             if entry.name in part.entries:
                 raise CheckpointError(f"{self.location} holds two things named {entry.name!r}")
             described = declared(entry)
-            if self.format_1 and entry.short_name in taking_ids:  # It would give some other id's row.
-                described = replace(described, short_name=None)
             part.declare(entry.name, replace(described, table=is_table.get(entry.name, described.table)))
             tied[getattr(entry, "same_as", None) or entry.name].append(entry.name)
         for names in (names for names in tied.values() if len(names) > 1):
@@ -152,8 +143,6 @@ class Source:
         for warning in self.checkpoint.warnings:
             if not (isinstance(warning, EntryWarning) and warning.entry in left_out):
                 yield str(warning)
-        for saved in (saved for saved in self.checkpoint.key_maps if self.format_1 and saved.matrix not in left_out):
-            yield f"{saved.name!r} is left out, which would take raw ids ({saved.origin}). {FORMAT_1_ADVICE}"
         names = [name for entry in self.checkpoint.entries for name in (entry.name, entry.short_name)]
         globs = {key: as_list(getattr(self.options, key)) for key in ("include", "exclude", "table", "no_table")}
         for key in ("dtype", "default_vector"):

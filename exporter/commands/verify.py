@@ -59,7 +59,6 @@ def verify(
     if against is not None:
         require_cleared(model, version)
         source = Source(against, inherited(options, manifest.options, against))
-        source.format_1 = not version.requires
         verdict.problems = {**dict(_differences(model, manifest, source, progress)), **verdict.problems}
     return verdict
 

@@ -7,7 +7,7 @@ import operator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kvexport.format.envelope import ERASURES, PACKED, STREAMS
+from kvexport.format.envelope import ERASURES, STREAMS
 from kvexport.names import NUMBER
 
 LIVE = "live"
@@ -90,14 +90,6 @@ class Catalog(Struct):
 
     def may_hold_erased(self, version: Version) -> bool:
         return self.erased is not None and version.erasure < self.erasure
-
-    def is_packed(self) -> bool:
-        """The next version keeps the layout of the last, unless it is told otherwise."""
-        return not self.versions or PACKED in self.versions[-1].requires
-
-    def is_format_1(self) -> bool:
-        """Servers of the first release may be reading such a model, so it stays so until its owner asks for more."""
-        return bool(self.versions) and not self.requires()
 
     def in_use(self) -> set[Version]:
         """The listed versions, and those that an export in progress builds on."""

@@ -27,9 +27,8 @@ class _Envelope(_Numbered, omit_defaults=True):
 
 
 def pack(document: object, requires: tuple[str, ...] = ()) -> bytes:
-    """A document that requires no feature is in format 1, so that the first release can still read it."""
     body = msgspec.msgpack.encode(document)
-    return msgspec.msgpack.encode(_Envelope(2 if requires else 1, xxh3_64_intdigest(body), body, requires))
+    return msgspec.msgpack.encode(_Envelope(FORMAT, xxh3_64_intdigest(body), body, requires))
 
 
 def unpack(data: bytes, kind: type[Document], what: str) -> Document:

@@ -18,7 +18,7 @@ from kvexport.format.form import Form
 from kvexport.format.totals import Totals
 from kvexport.wrappers import Names
 
-ROWS = "rows"  # The one layout of format 1.
+ROWS = "rows"  # The one layout of format 1. It is read, but no longer written.
 LOG = "log"  # What a stream wrote lies in the batches of the version's log. Such a layer is always an entry's newest.
 _STEPS_OF = "streamed steps of the "
 
@@ -88,6 +88,10 @@ class Entry(Struct, frozen=True):
     def log_layer(self) -> Layer | None:
         return self.layers[-1] if self.layers and self.layers[-1].layout == LOG else None
 
+    @property
+    def is_packed(self) -> bool:
+        return all(layer.layout != ROWS for layer in self.layers)
+
     def below_log(self) -> Entry:
         """The entry as it was before its log."""
         log = self.log_layer
@@ -141,7 +145,6 @@ class Manifest(Struct):
     segments: dict[str, int]  # How many records each holds.
     options: dict[str, Any]  # Those of the export that decided the content.
     key_maps: dict[str, KeyMap] = {}  # Each is under the name that takes its ids.
-    packed: bool = False
     log: tuple[str, ...] = ()  # The batches that are not compacted yet, oldest first.
     log_bytes: int = 0
     steps: dict[str, Entry] = {}  # At which step each key was last streamed, since the last full export.
@@ -151,7 +154,7 @@ class Manifest(Struct):
     def requires(self) -> tuple[str, ...]:
         quantised = any(entry.form.stored in AFFINE for entry in self.entries.values())
         streamed = bool(self.log or self.steps) or any(entry.step is not None for entry in self.entries.values())
-        used = {KEY_MAPS: bool(self.key_maps), QUANTISED: quantised, PACKED: self.packed, STREAMS: streamed}
+        used = {KEY_MAPS: bool(self.key_maps), QUANTISED: quantised, PACKED: True, STREAMS: streamed}
         return tuple(feature for feature, is_used in used.items() if is_used)
 
     def all_entries(self) -> dict[str, Entry]:

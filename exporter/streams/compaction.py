@@ -68,7 +68,7 @@ def _compact(lease: Lease, opener: Opener) -> None:
         return
     logged = [stored for stored in opener.open(model.shelf, start).values() if stored.below]
     plans = list(map(_plan, logged))
-    layout = layout_in(model.backend, packed=start.packed)
+    layout = layout_in(model.backend)
     entries, segments = build(Runner(workspace, HERE), plans, layout, Report(model.name))
     model.shelf.prefetch(list(segments))
     compacted = partial(_compacted, start, logged[0].log.seeds(), entries, segments)

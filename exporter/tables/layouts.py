@@ -5,9 +5,10 @@ from kvexport.format.manifest import ROWS
 from kvexport.tables import pages, rows, slabs
 from kvexport.tables.layout import Layout
 
-LAYOUTS: dict[str, Layout] = {ROWS: rows, "pages": pages, "slabs": slabs}
+LAYOUTS: dict[str, Layout] = {"pages": pages, "slabs": slabs}
+READERS = {ROWS: rows.Reader, **{name: layout.Reader for name, layout in LAYOUTS.items()}}
 
 
-def layout_in(backend: Backend, *, packed: bool) -> str:
+def layout_in(backend: Backend) -> str:
     """What users call packed is whichever layout suits the store."""
-    return ROWS if not packed else "slabs" if backend.in_place else "pages"
+    return "slabs" if backend.in_place else "pages"

@@ -2,43 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import cast
 
 import numpy as np
 
-from kvexport.backends.contract import Backend, ByteRows, Load, Segment, SegmentWriter, Shelf, Values
+from kvexport.backends.contract import ByteRows, Segment, Shelf
 from kvexport.dtypes import Array
 from kvexport.format.codes import code_bytes, codes_from, key_codes, leading_bits, within
 from kvexport.format.form import Form
 from kvexport.format.manifest import Layer
 from kvexport.format.records import Records
-from kvexport.format.totals import Totals
 from kvexport.lazy import lazy
 from kvexport.tables.layout import Found, LayerError, buckets_of, probes_of
 from kvexport.tables.reads import Read, Replies, ask, fetch
-
-
-def load(backend: Backend, form: Form, size: Totals) -> Load:
-    return Load(size.records, form.code.itemsize, form.value_bytes + size.text_bytes // max(size.records, 1))
-
-
-def write(
-    writer: SegmentWriter, form: Form, layer: Layer, span: range, load: Load, batches: Iterable[Records]
-) -> tuple[Layer, int]:
-    written = 0
-    for batch in batches:
-        values: Values = batch.values
-        if batch.texts is not None:
-            rows = batch.values.view(f"V{form.value_bytes}").reshape(-1).tolist()
-            values = list(map(bytes.__add__, rows, batch.texts.tolist()))
-        keys, indexes = code_bytes(batch.codes), leading_bits(batch.codes, layer.bits)
-        starts = np.flatnonzero(np.diff(indexes, prepend=-1)).tolist()
-        for start, stop in zip(starts, [*starts[1:], len(batch)], strict=True):
-            writer.write(layer.bucket(int(indexes[start])), keys[start:stop], values[start:stop])
-        written += len(batch)
-    return layer, written
 
 
 class Reader:

@@ -19,7 +19,7 @@ from kvexport.format.records import BATCH_BYTES, DELETED, Records, batches_of, o
 from kvexport.format.totals import Totals
 from kvexport.lazy import lazy
 from kvexport.tables.layout import Found, LayerError, LayerReader
-from kvexport.tables.layouts import LAYOUTS
+from kvexport.tables.layouts import READERS
 from kvexport.tables.log import Log
 from kvexport.tables.overlay import Overlay
 from kvexport.tables.reads import Read, perform, together
@@ -53,7 +53,7 @@ class StoredEntry:
             self.below = below or StoredEntry(shelf, name, entry.below_log())
             self.log = log or Log(shelf, [entry])
         else:
-            self.layers = [LAYOUTS[layer.layout].Reader(shelf, entry.form, layer) for layer in entry.layers]
+            self.layers = [READERS[layer.layout](shelf, entry.form, layer) for layer in entry.layers]
         self._batch = max(1, BATCH_BYTES // (entry.form.value_bytes + 64))
 
     def fetch(self, codes: Array) -> Found:

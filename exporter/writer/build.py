@@ -15,7 +15,7 @@ from kvexport.backends.contract import MAX_BUCKETS, Load, SegmentWriter
 from kvexport.errors import StoreError
 from kvexport.format import envelope
 from kvexport.format.codes import PARTITIONS, code_bytes
-from kvexport.format.manifest import ROWS, Changes, Entry, Layer
+from kvexport.format.manifest import Changes, Entry, Layer
 from kvexport.format.records import Records, batches_of
 from kvexport.tables.layouts import LAYOUTS
 from kvexport.tables.stored import StoredEntry
@@ -139,8 +139,7 @@ def _write_segment(workspace: Workspace, placed: Placed) -> Receipt:
     """A task."""
     shelf, receipt = workspace.model.shelf, Receipt(workspace.new_name("segment"))
     buckets = [layer.bucket(index) for share, layer, _ in placed for index in layer.indexes(share.span)]
-    packed = placed[0][1].layout != ROWS
-    with closing(shelf.create_segment(receipt.segment, range(buckets[0], buckets[-1] + 1), packed=packed)) as writer:
+    with closing(shelf.create_segment(receipt.segment, range(buckets[0], buckets[-1] + 1), packed=True)) as writer:
         for share, layer, load in placed:
             _write_share(workspace, writer, share, replace(layer, segments=(receipt.segment,)), load, receipt)
         writer.seal()

@@ -28,8 +28,8 @@ MAX_LAYERS = 8
 MAX_CHANGED_RECORDS = 64_000_000  # Readers hold 9 bytes for each record in a layer above the first.
 
 
-def compare(runner: Runner, plans: Sequence[Plan], layout: str, report: Report) -> list[Plan]:
-    """Gives the plans again. Those that had a base now feed only their changes."""
+def compare(runner: Runner, plans: Sequence[Plan], report: Report, *, repack: bool) -> list[Plan]:
+    """Gives the plans again. Those that had a base now feed only their changes, unless it is to be packed anew."""
     groups = list(share_out((plan for plan in plans if plan.base and not plan.same_as), runner.engine.workers))
     tasks = [(partial(_compare_shares, runner.workspace, shares), nbytes_of(shares)) for shares in groups]
     tallies, changes = defaultdict[str, Tally](Tally), defaultdict[str, list[Run]](list)
@@ -44,7 +44,7 @@ def compare(runner: Runner, plans: Sequence[Plan], layout: str, report: Report) 
         report.rows_deleted += tally.deleted
         below, logged = base.below_log(), base.log_layer.records if base.log_layer else 0
         kept = layers_to_keep(below, size_of(runs).records + logged) if runs else len(base.layers)
-        kept *= all(layer.layout == layout for layer in below.layers)  # A version has one layout throughout.
+        kept *= base.is_packed or not repack
         totals = base.totals + tally.totals if plan.partial else tally.totals
         feed = StoredFeed(runner.workspace.model, plan.name, base, kept, runs)
         return Plan(plan.name, replace(plan.entry, totals=totals, layers=base.layers[:kept]), feed, counted=True)

@@ -16,7 +16,7 @@ from kvexport.boxes import Box
 from kvexport.dtypes import Array, name_of
 from kvexport.errors import CheckpointError, StoreError
 from kvexport.format.catalog import LIVE
-from kvexport.format.envelope import KEY_MAPS, PACKED
+from kvexport.format.envelope import KEY_MAPS
 from kvexport.format.manifest import Entry, Manifest, full_names
 from kvexport.keys import Keys
 from kvexport.options import WriteOptions, added_to, checked, deciding_content
@@ -92,13 +92,11 @@ class DBWriter:
             catalog = lease.model.catalog()
             self._live, self._erased = catalog.find(LIVE), read_erased(lease.model, catalog)
             base = lease.pending.base
-            as_before = PACKED in base.requires if base and origin.streamed else catalog.is_packed()
-            self._packed = options.layout == "packed" if options.layout else as_before
-            self._base = lease.model.manifest(base) if base else Manifest({}, {}, {}, packed=self._packed)
+            self._base = lease.model.manifest(base) if base else Manifest({}, {}, {})
         self._calls = Calls(
             lease.model, self._stager, self._base, self._opener, self._erased.tables, is_delta=base is not None
         )
-        self.layout = layout_in(lease.model.backend, packed=self._packed)
+        self.layout = layout_in(lease.model.backend)
         self._recorded = recorded or added_to(self._base.options if partial else {}, deciding_content(options))
         self._table_names, self._tensor_names = self._base.table_names(), full_names(self._base.entries)
         lease.keep()
@@ -215,11 +213,13 @@ class DBWriter:
         if self._partial and self._lease.pending.base:
             for warning in (*delta_warnings(plans, staying), *sharing_warnings(self._base, part.key_maps)):
                 report.warn(warning)
-        if self._packed != base.packed:
+        if self._options.layout:
             given = {plan.name for plan in plans}
-            plans += plan_stored(self._lease.model, {name: e for name, e in staying.items() if name not in given})
+            plans += plan_stored(
+                self._lease.model, {n: e for n, e in staying.items() if not (n in given or e.is_packed)}
+            )
         entries, segments = self._store(plans, base := replace(base))
-        changed = replace(base, entries={}, steps={}, options=self._recorded, key_maps=key_maps, packed=self._packed)
+        changed = replace(base, entries={}, steps={}, options=self._recorded, key_maps=key_maps)
         manifest = changed.with_entries(staying | entries, segments)
         check_key_maps(manifest)
         self._check_ids_stay(manifest)
@@ -241,8 +241,8 @@ class DBWriter:
 
     def _store(self, plans: list[Plan], manifest: Manifest) -> tuple[dict[str, Entry], dict[str, int]]:
         """Gives the new entries, and how many records each new segment holds. It may add to the manifest's log."""
-        report = self.draft_report
-        return build(self.runner, compare(self.runner, plans, self.layout, report), self.layout, report)
+        report, repack = self.draft_report, bool(self._options.layout) or not self._partial
+        return build(self.runner, compare(self.runner, plans, report, repack=repack), self.layout, report)
 
     def _check_ids_stay(self, manifest: Manifest) -> None:
         if self._lease.pending.base:

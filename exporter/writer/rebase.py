@@ -17,7 +17,7 @@ def rebased(base: Manifest, delta: Manifest, given: Collection[str], head: Manif
     for key_map in (*head.key_maps.values(), *delta.key_maps.values()):
         if ours & (pair := {key_map.matrix, key_map.vocabulary or key_map.matrix}) and theirs & pair:
             return None  # Rows that were given by id may now belong to other ids.
-    if ours & theirs or not base.packed == delta.packed == head.packed or (maps and head.key_maps != base.key_maps):
+    if ours & theirs or (maps and head.key_maps != base.key_maps):
         return None
     # An entry that came out as it was still has the base's log layer, and that log may be compacted by now.
     written = {name: delta.entries[name] for name in ours & delta.entries.keys() if not delta.entries[name].log_layer}

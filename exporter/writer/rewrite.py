@@ -13,6 +13,7 @@ from kvexport.format.edits import Edit
 from kvexport.format.erasures import Erasures
 from kvexport.format.form import Form
 from kvexport.format.manifest import LOG, Entry, Layer, Manifest
+from kvexport.tables.layouts import layout_in
 from kvexport.workers.tasks import Runner
 from kvexport.writer.build import build
 from kvexport.writer.feeds import Feed
@@ -87,7 +88,7 @@ class Rewriter:
                     if moves and key not in self._layers and key not in by_segment[layer.segments[0]]:
                         by_segment[layer.segments[0]][key] = self._plan(name, entry, number, key[1])
         for plans in by_segment.values():
-            layout = next(iter(plans))[0].layout
+            layout = layout_in(self._model.backend)
             entries, counts = build(self._runner, list(plans.values()), layout, self.report)
             self.segments |= counts
             self._layers |= {key: entries[plan.name].layers[len(plan.entry.layers) :] for key, plan in plans.items()}

@@ -36,10 +36,9 @@ def write_history(store, keys=KEYS, **options):
         writer.delete_rows("t", [keys[1], keys[6]])
 
 
-@pytest.mark.parametrize("layout", ["packed", "rows"])
 @pytest.mark.parametrize("keys", [KEYS, TEXTS], ids=["integers", "strings"])
-def test_keys_leave_every_version_and_the_store(store, store_url, layout, keys):
-    write_history(store, keys, layout=layout)
+def test_keys_leave_every_version_and_the_store(store, store_url, keys):
+    write_history(store, keys)
     before, history, traces = contents(store), store.history("m"), [*keys[:3], *VECTORS[:2], -VECTORS[0], -VECTORS[2]]
     assert all(held(store_url, *traces))
 
@@ -72,9 +71,9 @@ def test_a_table_in_several_segments_and_a_table_erased_whole(lmdb, lmdb_url, mo
     assert contents(lmdb)[4] == as_dict([5], VECTORS[1:2])
 
 
-@pytest.mark.parametrize(("layout", "command"), [("packed", "prune"), ("rows", "prune"), ("packed", "erase")])
-def test_a_pruned_table_does_not_live_on_beside_an_unchanged_one(store, store_url, layout, command):
-    write_history(store, layout=layout)
+@pytest.mark.parametrize("command", ["prune", "erase"])
+def test_a_pruned_table_does_not_live_on_beside_an_unchanged_one(store, store_url, command):
+    write_history(store)
     with store.writer("m", "live", label="canary", keep=1 if command == "erase" else None) as writer:
         writer.delete_rows("t", KEYS[:40])  # So many that the table is written whole.
     assert held(store_url, KEYS[3], VECTORS[3]) == [True, True]
@@ -87,10 +86,9 @@ def test_a_pruned_table_does_not_live_on_beside_an_unchanged_one(store, store_ur
     assert (contents(store), contents(store, "u")) == ({4: as_dict(KEYS[40:], VECTORS[40:])}, {4: as_dict(*OTHER)})
 
 
-@pytest.mark.parametrize("layout", ["packed", "rows"])
-def test_later_exports_deltas_and_copies_leave_them_out_until_lifted(store, store_url, layout, tmp_path):
+def test_later_exports_deltas_and_copies_leave_them_out_until_lifted(store, store_url, tmp_path):
     source = checkpoint(tmp_path / "source", {"t": (KEYS, VECTORS)})
-    store.export(source, "m", layout=layout)
+    store.export(source, "m")
     store.export(source, "other")
     store.erase("m", "t", KEYS[:2])
     assert store.verify("m", against=source).ok
@@ -229,11 +227,11 @@ def test_the_catalog_requires_the_feature_for_as_long_as_keys_are_erased(lmdb, l
         fields = msgpack.unpackb(open_backend(lmdb_url).shelf("m").catalog())
         return fields["format"], fields.get("requires")
 
-    write_table(lmdb, KEYS, VECTORS, layout="rows")
+    write_table(lmdb, KEYS, VECTORS)
     lmdb.erase("m", "t", KEYS[:1])
-    assert envelope() == (2, ["erasures"])
+    assert envelope() == (2, ["erasures", "packed"])
     lmdb.lift_all("m", "t")
-    assert (envelope(), lmdb.erased("m")) == ((1, None), [])
+    assert (envelope(), lmdb.erased("m")) == ((2, ["packed"]), [])
 
 
 def test_the_record_is_as_the_guide_says(lmdb, lmdb_url):

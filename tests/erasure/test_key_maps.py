@@ -25,9 +25,8 @@ def blanked(*rows):
     return matrix.tolist()
 
 
-@pytest.mark.parametrize("layout", ["packed", "rows"])
-def test_the_id_and_its_row_go_from_old_and_new_versions(store, store_url, layout):
-    write(store, layout=layout)
+def test_the_id_and_its_row_go_from_old_and_new_versions(store, store_url):
+    write(store)
     with store.writer("m", "live") as writer:
         writer.add_rows("t", IDS[:2], -VECTORS[:2])
     before, traces = contents(store), [IDS[0], VECTORS[0], -VECTORS[0]]

@@ -19,9 +19,9 @@ def write_base(store, keys=KEYS, **options):
         writer.add_rows("t", keys, VECTORS)
 
 
-@pytest.mark.parametrize(("keys", "layout"), [(KEYS, "packed"), (TEXTS, "rows")], ids=["integers", "strings"])
-def test_batches_and_steps_lose_the_keys(store, store_url, keys, layout):
-    write_base(store, keys, layout=layout)
+@pytest.mark.parametrize("keys", [KEYS, TEXTS], ids=["integers", "strings"])
+def test_batches_and_steps_lose_the_keys(store, store_url, keys):
+    write_base(store, keys)
     with store.stream("m", run="r", interval=600) as stream:
         for step in range(1, 5):
             stream.add_rows("t", keys[step - 1 : step + 4], VECTORS[step - 1 : step + 4] + step, step=step)

@@ -38,7 +38,7 @@ def record_hash(code, value):
 
 def opened(data):
     envelope = msgpack.unpackb(data)
-    assert envelope["format"] == (2 if envelope.get("requires") else 1)
+    assert envelope["format"] == 2
     assert envelope["checksum"] == xxhash.xxh3_64_intdigest(envelope["body"])
     return msgpack.unpackb(envelope["body"])
 
@@ -128,14 +128,13 @@ def test_codes_are_these_bytes():
     assert code_bytes(numbered_codes(np.array([0, 2]), 3)).tobytes().hex() == "00" * 8 + "aa" * 8
 
 
-@pytest.mark.parametrize("layout", ["rows", "packed"])
-def test_a_reader_written_from_the_manual_finds_rows_through_a_delta(store_url, monkeypatch, layout):
+def test_a_reader_written_from_the_manual_finds_rows_through_a_delta(store_url, monkeypatch):
     monkeypatch.setattr(slabs, "SLAB_BYTES", 2000)
     monkeypatch.setattr(shares, "SHARE_BYTES", 2000)
     keys, vectors = random_table(400, 3, dtype=np.float16)
     words = [f"né {key}".encode() for key in keys]
     with kvexport.open_store(store_url) as store:
-        write_table(store, keys[:300], vectors[:300], layout=layout)
+        write_table(store, keys[:300], vectors[:300])
         with store.writer("m", base="live") as writer:
             writer.add_rows("t", keys[:1], -vectors[:1])
             writer.delete_rows("t", keys[1:2])
@@ -188,7 +187,7 @@ def test_an_unknown_feature_is_refused_by_name(lmdb_url):
 
 @pytest.mark.parametrize("document", ["catalog", "manifest"])
 def test_a_newer_format_is_refused_by_name(store_url, document):
-    write_table(kvexport.open_store(store_url), *random_table(3), layout="rows")
+    write_table(kvexport.open_store(store_url), *random_table(3))
     shelf = open_backend(store_url).shelf("m")
     newer = msgpack.packb({"format": 3, "body": {"laid out": "otherwise"}})
     if document == "catalog":

@@ -4,8 +4,3 @@ import pytest
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture(params=["packed", "rows"])
-def layout(request):
-    return request.param

@@ -17,8 +17,8 @@ def case(name, monkeypatch):
 
 
 @every_case
-def test_answers_are_the_models(store, layout, case, source):
-    warnings = store.export(source, "m", layout=layout, **case["options"]).warnings
+def test_answers_are_the_models(store, case, source):
+    warnings = store.export(source, "m", **case["options"]).warnings
     assert len(warnings) == len(case["warned"])
     assert [layer for layer in case["warned"] if not any(layer in warning for warning in warnings)] == []
     assert_served(store.snapshot("m"), case)
@@ -30,7 +30,7 @@ def test_they_outlast_a_delta_a_copy_and_the_memory_tier(lmdb, redis_url, case, 
     assert lmdb.export(source, "m", delta=True).bytes_written == 0
     assert lmdb.verify("m", against=source).problems == {}
     with kvexport.open_store(redis_url, cache_mb=16) as other:
-        lmdb.copy("m", other, layout="rows")
+        lmdb.copy("m", other)
         assert other.snapshot("m").preload(wait=30)
         assert_served(other.snapshot("m"), case)
 

@@ -11,7 +11,6 @@ import pytest
 from click.testing import CliRunner
 from safetensors.numpy import load_file
 
-import kvexport
 from kvexport import CheckpointError
 from kvexport.checkpoints.vocabularies.ids import Vocabulary
 from kvexport.cli import main
@@ -32,8 +31,8 @@ def said(*arguments):
 
 
 @pytest.mark.parametrize("given", ["ids.txt", "one/ids.txt"])
-def test_a_delta_takes_the_ids_beside_its_own_checkpoint(store, layout, given):
-    store.export(save("one"), "m", keys=dict.fromkeys(KEYS, given), layout=layout)
+def test_a_delta_takes_the_ids_beside_its_own_checkpoint(store, given):
+    store.export(save("one"), "m", keys=dict.fromkeys(KEYS, given))
     report = store.export(save("two", LATER), "m", delta=True)
     assert "two/ids.txt" in report.warnings[0]
     assert_holds(store.snapshot("m"), LATER)
@@ -77,8 +76,8 @@ def test_credentials_are_never_stored_or_shown(lmdb, caplog):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "int8", "*=int4"])
-def test_a_smaller_dtype_leaves_the_ids_exact(store, layout, dtype):
-    store.export(save("one"), "m", keys=KEYS, dtype=dtype, layout=layout)
+def test_a_smaller_dtype_leaves_the_ids_exact(store, dtype):
+    store.export(save("one"), "m", keys=KEYS, dtype=dtype)
     store.export(save("two", LATER), "m", delta=True)
     served = store.snapshot("m").lookup("user", LATER).vectors
     assert store.snapshot("m").tables["user"].stored_dtype == dtype.removeprefix("*=")
@@ -132,10 +131,10 @@ def test_watch_waits_for_the_ids_and_reads_them_only_when_they_change(store, opt
     assert (list(watcher.look()), readings) == ([], [])
 
 
-def test_workers_write_what_one_process_does(store, layout, monkeypatch):
+def test_workers_write_what_one_process_does(store, monkeypatch):
     monkeypatch.setattr("kvexport.commands.read.PART_BYTES", 1 << 18)
     ids = np.random.default_rng(0).permutation(66_000).tolist()
-    store.export(save("one", ids), "m", keys=KEYS, layout=layout, workers=2)
+    store.export(save("one", ids), "m", keys=KEYS, workers=2)
     assert_holds(store.snapshot("m"), ids)
     assert store.verify("m", against="one").ok
 
@@ -152,8 +151,8 @@ def test_the_lookup_command_takes_ids(store, store_url):
     assert said("lookup", "m", "user", 3, 0, "--store", store_url) == "3: 3.0 3.25 3.5 3.75\n0: not found\n"
 
 
-def test_restore_writes_rows_and_shared_ids_once(store, layout):
-    store.export(save("one"), "m", keys=KEYS, layout=layout)
+def test_restore_writes_rows_and_shared_ids_once(store):
+    store.export(save("one"), "m", keys=KEYS)
     store.restore("m", "back/model.safetensors")
     assert set(load_file("back/model.safetensors")) == {"user", "extra", "ids of user.keys", "ids of user.values"}
     assert store.export("back", "m", delta=True).bytes_written == 0
@@ -194,25 +193,6 @@ def test_new_ids_for_one_map_leave_those_of_its_twin(lmdb):
     lmdb.export(NESTED, "m", keys={"item/wide": "ids.json"})
     assert lmdb.snapshot("m").tables["item/wide"].rows == 1
     assert lmdb.snapshot("m").tables["item/deep"] == lmdb.snapshot("recorded").tables["item/deep"]
-
-
-def test_a_model_in_format_1_gets_no_key_maps_until_its_owner_asks(store):
-    store.export(save("one"), "m", layout="rows")
-    report = store.export(MCH, "m")
-    assert [("left out" in warning, "--layout" in warning) for warning in report.warnings] == [(True, True)] * 2
-    assert (store.snapshot("m")._manifest.requires(), store.verify("m", against=MCH).problems) == ((), {})
-    with pytest.raises(kvexport.NotFoundError):
-        store.snapshot("m").lookup("user_id", [3])
-    store.export("one", "mapped", keys=KEYS)
-    store.restore("mapped", "out.safetensors")
-    with pytest.raises(CheckpointError, match=r"'user' takes raw ids.*format 2"):
-        store.export("out.safetensors", "m")
-    with pytest.raises(CheckpointError, match="format 2"):
-        store.copy("mapped", store, as_model="m")
-    store.export(MCH, "m", layout="rows")
-    assert store._model("m").catalog().is_format_1()
-    store.export(MCH, "m", layout="packed")
-    assert store.snapshot("m").tables["user_id"].keyed_by == "key map"
 
 
 def test_what_is_left_out_brings_no_warning(lmdb):

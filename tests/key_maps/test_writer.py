@@ -11,8 +11,8 @@ from tests.checkpoints.by_id import CASES, case_of
 from tests.key_maps.runs import IDS, KEYS, assert_holds, save, vectors_of
 
 
-def test_ids_name_rows_in_their_order_or_as_stated(store, layout):
-    with store.writer("m", layout=layout) as writer:
+def test_ids_name_rows_in_their_order_or_as_stated(store):
+    with store.writer("m") as writer:
         writer.add_keys("user", IDS)
         writer.add("user", vectors_of(IDS))
         writer.add("word", vectors_of([0, 1, 2]))
@@ -53,10 +53,10 @@ def test_bad_ids_are_refused_with_the_numbers(store, calls, message):
     assert store.models() == []
 
 
-def test_no_chain_of_deltas_gives_an_id_the_row_of_another(store_url, layout):
+def test_no_chain_of_deltas_gives_an_id_the_row_of_another(store_url):
     choose, owners = random.Random(0), {table: list(IDS) for table in KEYS}
     with kvexport.open_store(store_url, cache_mb=8) as store:
-        store.export(save("one"), "m", keys=KEYS, layout=layout)
+        store.export(save("one"), "m", keys=KEYS)
         for new in range(100, 116):
             table, row, how = choose.choice(list(KEYS)), choose.randrange(len(IDS)), new % 3
             ids = owners[table]
@@ -133,12 +133,12 @@ def test_a_quantised_table_takes_ids_and_new_rows(store):
     assert store.snapshot("m").lookup("t_item", ["a", "b"]).vectors.tolist() == [matrix[4].tolist(), *row.tolist()]
 
 
-def test_the_parts_of_a_job_each_give_their_ids(store, layout):
+def test_the_parts_of_a_job_each_give_their_ids(store):
     for part, rows in enumerate((slice(0, 3), slice(3, 6))):
         with store.writer("m", job="full", part=part, parts=2) as writer:
             writer.add_slice("user", (6, 4), (rows.start, 0), vectors_of(IDS[rows]))
             writer.add_keys("user", IDS[rows], range(6)[rows])
-    store.commit("m", "full", layout=layout)
+    store.commit("m", "full")
     assert_holds(store.snapshot("m"), IDS, ["user"])
     for part in range(2):
         with store.writer("m", base="live", job="delta", part=part, parts=2) as writer:

@@ -11,10 +11,9 @@ from tests.support.tables import as_dict, checkpoint, random_table, scanned, wri
 KEYS, VECTORS = random_table(500)
 
 
-@pytest.mark.parametrize("layout", ["packed", "rows"])
-def test_verify_finds_one_flipped_bit_and_names_the_table(store_url, tmp_path, lmdb_url, layout):
+def test_verify_finds_one_flipped_bit_and_names_the_table(store_url, tmp_path, lmdb_url):
     source = checkpoint(tmp_path, {"t": (KEYS, VECTORS), "u": random_table(500, seed=1)})
-    kvexport.export(source, store=store_url, model="m", layout=layout)
+    kvexport.export(source, store=store_url, model="m")
     flip_a_bit(store_url, VECTORS[7].tobytes())
     with kvexport.open_store(store_url) as store:
         assert list(store.verify("m").problems) == ["t"]

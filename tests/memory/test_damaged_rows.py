@@ -19,9 +19,8 @@ from tests.support.tables import random_table, write_table
 KEYS, VECTORS = random_table(5000, 64)  # Enough for a helper process.
 
 
-def write_two_tables(store, rows=5000, layout="rows"):
-    """In this layout, only a load can find the damage."""
-    with store.writer("m", layout=layout) as writer:
+def write_two_tables(store, rows=5000):
+    with store.writer("m") as writer:
         writer.add_rows("t", KEYS[:rows], VECTORS[:rows])
         writer.add_rows("u", KEYS[-100:], VECTORS[-100:] + 1)
 
@@ -39,11 +38,11 @@ def assert_refused(snapshot):
 
 
 @pytest.mark.parametrize("backend", ["lmdb", "redis"])  # RocksDB refuses a damaged block by itself.
-@pytest.mark.parametrize(("rows", "first", "layout"), [(500, 1, "rows"), (500, 2, "packed"), (5000, 2, "rows")])
-def test_a_damaged_base_fails_every_version_over_it(backend, rows, first, layout, request, caplog):
+@pytest.mark.parametrize(("rows", "first"), [(500, 1), (500, 2), (5000, 2)])
+def test_a_damaged_base_fails_every_version_over_it(backend, rows, first, request, caplog):
     store_url = request.getfixturevalue(f"{backend}_url")
     with kvexport.open_store(store_url) as store:
-        write_two_tables(store, rows, layout)
+        write_two_tables(store, rows)
         write_delta(store, 1)
         write_delta(store, 2)
     flip_a_bit(store_url, VECTORS[7].tobytes())
@@ -71,23 +70,12 @@ def test_a_damaged_delta_fails_its_successors_but_not_a_rollback(redis_url, monk
         flip_a_bit(redis_url, (-VECTORS[0]).tobytes())
         store.snapshot("m").preload(wait=60)
         assert_refused(store.snapshot("m"))
-        write_delta(store, 1)
-        assert_refused(store.snapshot("m"))
+        with pytest.raises(DamageError):
+            write_delta(store, 1)
         store.promote("m", 1)
         assert misses_in(store, store.snapshot("m"), KEYS) == 0
         write_delta(store, 2)
         assert_array_equal(store.snapshot("m").lookup("t", KEYS[2:]).vectors, np.r_[-VECTORS[2:3], VECTORS[3:]])
-
-
-def test_a_damaged_row_that_a_delta_replaced_fails_only_the_rollback(lmdb_url):
-    with kvexport.open_store(lmdb_url) as store:
-        write_two_tables(store)
-        write_delta(store, 7)
-    flip_a_bit(lmdb_url, VECTORS[7].tobytes())
-    with kvexport.open_store(lmdb_url, cache_mb=8) as store:
-        assert misses_in(store, store.snapshot("m"), KEYS) == 0
-        assert_refused(store.snapshot("m", 1))
-        assert_array_equal(store.snapshot("m").lookup("t", KEYS[7:8]).vectors, -VECTORS[7:8])
 
 
 def test_a_base_is_checked_when_its_delta_has_no_room(lmdb_url):

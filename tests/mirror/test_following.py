@@ -17,8 +17,8 @@ from tests.support.redis import wait_until
 from tests.support.tables import random_table, run
 
 
-@pytest.mark.parametrize(("kind", "layout"), [("lmdb", "packed"), ("lmdb", "rows"), ("rocksdb", "packed")])
-def test_a_models_whole_life(route, kind, layout):
+@pytest.mark.parametrize("kind", ["lmdb", "rocksdb"])
+def test_a_models_whole_life(route, kind):
     source, *_, target = route = [url.replace("lmdb://", f"{kind}://") for url in route]
     mirrors = [Mirror(route[at - 1], route[at]) for at in range(1, len(route))]
 
@@ -28,7 +28,7 @@ def test_a_models_whole_life(route, kind, layout):
         assert all(objects(url) == objects(source) for url in route)
         return result
 
-    keys, vectors = publish(source, 1, layout=layout, label="first")
+    keys, vectors = publish(source, 1, label="first")
     assert follow().objects_sent == 2
     with kvexport.open_store(source) as store:
         with store.writer("m", base="live") as writer:

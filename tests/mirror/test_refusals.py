@@ -20,11 +20,10 @@ def refused(source, target, message, error=ConflictError):
 
 
 @pytest.mark.parametrize("delta", [False, True])
-@pytest.mark.parametrize("layout", ["packed", "rows"])
 @pytest.mark.parametrize("kind", ["lmdb", "rocksdb"])
-def test_rows_that_are_damaged_at_the_source_go_nowhere(source, bucket, target, kind, layout, delta):
+def test_rows_that_are_damaged_at_the_source_go_nowhere(source, bucket, target, kind, delta):
     source, target = (url.replace("lmdb://", f"{kind}://") for url in (source, target))
-    publish(source, 1, layout=layout)
+    publish(source, 1)
     mirrored(source, bucket, target)
     _, vectors = publish(source, 2, rows=10, **({"base": "live"} if delta else {}))
     flip_a_bit(source, vectors[7].tobytes())

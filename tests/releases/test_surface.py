@@ -13,9 +13,10 @@ import pytest
 from tests.releases.surface.cli import describe
 from tests.releases.surface.facts import breaks, shape_of
 from tests.releases.surface.python import signature
-from tests.support import release
 
 PINNED = Path(__file__).parent / "pinned"
+# Each of these has its upgrade step in CHANGELOG.md.
+BROKEN_ON_PURPOSE = {f"kvexport {command} --layout: no longer offers rows" for command in ("copy", "export", "watch")}
 COLLECT = ("-m", "tests.releases.surface")
 
 
@@ -25,12 +26,12 @@ def pinned(version):
 
 @pytest.fixture(scope="module")
 def current():
-    return json.loads(subprocess.check_output([sys.executable, *COLLECT], cwd=release.ROOT))
+    return json.loads(subprocess.check_output([sys.executable, *COLLECT], cwd=Path(__file__).parents[2]))
 
 
 @pytest.mark.parametrize("version", sorted(path.stem for path in PINNED.glob("*.json")))
 def test_nothing_released_has_gone_or_changed(version, current):
-    found = breaks(pinned(version), current)
+    found = [broken for broken in breaks(pinned(version), current) if broken not in BROKEN_ON_PURPOSE]
     assert not found, "\n".join(found)
 
 

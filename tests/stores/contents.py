@@ -32,7 +32,7 @@ TENSORS = {
 # From format 2 on there are these models too, for their key maps, fallbacks and quantised rows.
 BY_ID = {
     "torchrec_mch_sharded": ("model", {"include": "*.weight"}),
-    "torchrec_mpzch": ("model", {"include": "*.weight", "layout": "rows"}),
+    "torchrec_mpzch": ("model", {"include": "*.weight"}),
     "torchrec_quantised": ("model", {"quantised": {"t_user": "int8:16", "t_item": "int4:32"}}),
     "keras-3-every-option": ("model.keras", {}),
 }

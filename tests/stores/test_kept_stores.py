@@ -4,7 +4,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import msgpack
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -53,7 +52,42 @@ def test_a_kept_store(kept_url, number):
         assert scanned(store.snapshot("Ranker", 3), "user") == as_dict(
             KEYS, [ROWS[0], np.ones(4, np.float32), *ROWS[2:]]
         )
-        assert msgpack.unpackb(store._model("Ranker").shelf.catalog())["format"] == number
+
+
+def layouts(store, table):
+    model = store._model("Ranker")
+    entry = model.manifest(model.catalog().find("live")).entries[table]
+    return ["rows" if layer.layout == "rows" else "packed" for layer in entry.layers]
+
+
+@pytest.mark.parametrize("number", [1])
+def test_rows_without_checksums_take_packed_deltas_streams_and_erasures(kept_url):
+    with kvexport.open_store(kept_url) as store:
+        write_table(store, KEYS[2:3], -ROWS[2:3], "Ranker", "user", base="live")
+        assert layouts(store, "user") == ["rows", "rows", "packed"]
+        with store.stream("Ranker") as stream:
+            stream.add_rows("user", KEYS[3:4], -ROWS[3:4], step=8)
+        store.erase("Ranker", "user", [99, KEYS[4]])
+        expected = as_dict([0, *KEYS[2:4], *KEYS[5:]], [-ROWS[0], *-ROWS[2:4], *ROWS[5:]])
+        assert scanned(store.snapshot("Ranker"), "user") == expected
+        assert all(store.verify("Ranker", info.version).ok for info in store.history("Ranker").versions)
+
+
+@pytest.mark.parametrize("number", [1])
+def test_a_delta_packs_everything_on_request(kept_url):
+    with kvexport.open_store(kept_url) as store:
+        before = scanned(store.snapshot("Ranker"), "user")
+        write_table(store, [0], -ROWS[:1], "Ranker", "user", base="live", layout="packed")
+        assert layouts(store, "words") == layouts(store, "user") == ["packed"]
+        assert scanned(store.snapshot("Ranker"), "user") == before
+
+
+@pytest.mark.parametrize("number", [1])
+def test_a_whole_checkpoint_is_packed_even_as_a_delta(kept_url, tmp_path_factory):
+    with kvexport.open_store(kept_url) as store:
+        store.restore("Ranker", source := tmp_path_factory.mktemp("restored") / "model.safetensors")
+        assert store.export(source, "Ranker", delta=True).live
+        assert layouts(store, "user") == layouts(store, "emb") == ["packed"]
 
 
 @pytest.mark.parametrize("number", range(2, FORMAT + 1))

@@ -92,15 +92,6 @@ def test_a_stream_starts_a_model(store, storing):
     assert served(store, "user", [1, 2]) + served(store, "word", ["a", "b"]) == [50, 50, 3, 50]
 
 
-def test_a_stream_over_a_model_of_format_1(store, storing):
-    export(store, run=None, layout="rows")
-    with streaming(store) as stream:
-        push(stream, 1, 1, 101)
-        stream.delete_rows("user", [2])
-    assert served(store, "user", [0, 1, 2]) == [0, 1, None]
-    assert store.verify("m").ok
-
-
 def test_a_stream_without_steps_goes_on_after_a_full_export(lmdb):
     export(lmdb)
     with streaming(lmdb) as stream:

@@ -71,8 +71,10 @@ def test_keys_that_would_make_a_huge_page_are_refused_with_a_way_out(rocksdb_url
     monkeypatch.setattr(writer, "MAX_VALUE_BYTES", 4000)
     keys, vectors = integer_keys(np.arange(1000, dtype=np.uint64), "int64"), np.ones((1000, 4), np.float32)
     with kvexport.open_store(rocksdb_url) as store:
-        with pytest.raises(kvexport.CheckpointError, match="--layout rows"), store.writer("m") as dbwriter:
+        with pytest.raises(kvexport.CheckpointError, match="as strings"), store.writer("m") as dbwriter:
             dbwriter.add_rows("t", keys, vectors)
-        with store.writer("m", layout="rows") as dbwriter:
-            dbwriter.add_rows("t", keys, vectors)
-        assert_array_equal(store.snapshot("m").lookup("t", keys).vectors, vectors)
+        with store.writer(
+            "m",
+        ) as dbwriter:
+            dbwriter.add_rows("t", keys.astype(str), vectors)
+        assert_array_equal(store.snapshot("m").lookup("t", keys.astype(str)).vectors, vectors)

@@ -11,41 +11,15 @@ import kvexport
 from kvexport.commands import unstaged
 from kvexport.writer import dbwriter, shares
 from kvexport.writer.sort.spool import Spool
-from tests.support.tables import as_dict, random_table, scanned, write_table
+from tests.support.tables import as_dict, random_table, scanned
 
 KEYS, VECTORS = random_table(3000)
 CORPUS = Path(__file__).parents[1] / "corpus"
 
 
-def layouts(store, version="live"):
-    model = store._model("m")
-    return {layer.layout for layer in model.manifest(model.catalog().find(version)).layers()}
-
-
-def test_a_new_model_is_packed_and_a_model_keeps_its_layout_until_it_is_told(store_url):
-    packed = {"slabs" if store_url.startswith("lmdb") else "pages"}
-    with kvexport.open_store(store_url) as store:
-        with store.writer("m") as writer:
-            writer.add_rows("t", KEYS, VECTORS)
-            writer.add_rows("untouched", KEYS.astype(bytes), VECTORS)
-            writer.add("bias", VECTORS[0])
-        assert layouts(store) == packed
-        for row, (layout, expected) in enumerate(
-            [("rows", {"rows"}), (None, {"rows"}), ("packed", packed), (None, packed)]
-        ):
-            write_table(store, KEYS[[row]], -VECTORS[[row]], base="live", layout=layout)
-            assert layouts(store) == expected
-            assert store.verify("m").ok
-        assert scanned(store.snapshot("m")) == as_dict(KEYS, [*-VECTORS[:4], *VECTORS[4:]])
-        assert scanned(store.snapshot("m"), "untouched") == as_dict(KEYS.astype(bytes), VECTORS)
-
-
-def test_a_delta_export_that_changes_only_the_layout(lmdb_url):
-    store, source = kvexport.open_store(lmdb_url), CORPUS / "torch_state_dict" / "model"
-    full = store.export(source, "m", layout="rows")
-    assert store.export(source, "m", delta=True).bytes_written == 0
-    assert store.export(source, "m", delta=True, layout="packed").bytes_written == full.bytes_written
-    assert layouts(store) == {"slabs"} and store.verify("m", against=source).ok
+def test_the_layout_without_checksums_is_refused(lmdb):
+    with pytest.raises(ValueError, match="--layout takes packed"):
+        lmdb.writer("m", layout="rows")
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ class Description(msgspec.Struct):
     model: str
     version: int
     entries: list[Described]
-    format: Literal[1, 2] = 1  # 2 has key maps. The first release refuses it, and so serves no row by its number.
+    format: Literal[1, 2] = 1  # 2 has key maps.
     key_maps: dict[str, KeyMap] = {}  # Their vocabularies are among the entries.
 
     def of_only(self, entry: Described) -> Description:

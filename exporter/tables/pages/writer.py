@@ -52,8 +52,8 @@ def write(
             done = last
         if (rows := sum(map(len, waiting))) > max(_ROWS_BY_CHANCE, MAX_VALUE_BYTES // form.record_bytes):
             raise CheckpointError(
-                f"the keys of a table fall so close together that {rows:,} or more would share one page of the packed "
-                "layout, and each lookup would read them all. Export it with --layout rows"
+                f"the keys of a table fall so close together that {rows:,} or more would share one page, and each "
+                "lookup would read them all. Export it to LMDB, or give the keys as strings"
             )
     _write_pages(writer, form, layer, range(done, ours.stop), Records.join(waiting))
     return layer, len(ours)

@@ -81,7 +81,7 @@ def _parameter(parameter):
     if about["multiple"] or about["nargs"] == -1:
         yield "repeats"
     # Flags that take GLOB=VALUE check their choices later, and show them as a|b.
-    shown = re.search(r"[\w-]+(\|[\w-]+)+", parameter.metavar or "")
+    shown = re.search(r"[\w-]+(\|[\w-]+)+|^[a-z]+$", parameter.metavar or "")
     for choice in about["type"].get("choices") or (shown[0].split("|") if shown else ()):
         yield f"offers {choice}"
     for value in () if shown else TRIAL_VALUES:
