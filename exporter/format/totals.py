@@ -7,7 +7,7 @@ from operator import itemgetter
 import numpy as np
 from msgspec import Struct
 
-from kvexport.dtypes import Array
+from kvexport.dtypes import Array, is_float
 from kvexport.format.codes import code_bytes
 from kvexport.format.form import Form
 from kvexport.format.records import Records
@@ -24,12 +24,15 @@ class Totals(Struct, frozen=True):
     nan_rows: int = 0  # This and the next are kept for tables only.
     norms: tuple[tuple[int, int], ...] = ()  # Bins and their row counts.
     rows_named: int = 0  # A vocabulary names no row from this one on. Deleting an id does not lower it.
+    nan_chunks: int = 0  # This and the next are kept for other tensors.
+    infinite_chunks: int = 0
 
     @staticmethod
     def of(batch: Records, form: Form, *, table: bool) -> Totals:
         nan_rows, norms = _norms(form.decode(batch.values)) if table else (0, ())
         named = int(batch.values.view(np.int64).max(initial=-1)) + 1 if form.key_type and not table else 0
-        return Totals(len(batch), digest_of(batch), batch.text_bytes, nan_rows, norms, named)
+        chunks = (0, 0) if table else _not_finite(batch, form)
+        return Totals(len(batch), digest_of(batch), batch.text_bytes, nan_rows, norms, named, *chunks)
 
     @staticmethod
     def content_of(batch: Records) -> Totals:
@@ -53,15 +56,17 @@ class Totals(Struct, frozen=True):
             self.nan_rows + sign * other.nan_rows,
             tuple(filter(itemgetter(1), sorted(norms.items()))),
             max(self.rows_named, sign * other.rows_named),
+            self.nan_chunks + sign * other.nan_chunks,
+            self.infinite_chunks + sign * other.infinite_chunks,
         )
 
     def nbytes(self, form: Form) -> int:
         """It counts the keys and values, without a store's own overhead."""
         return self.records * form.record_bytes + self.text_bytes
 
-    def all_finite(self) -> bool:
-        """True only if it is sure. The norm of a finite row may overflow."""
-        return not self.nan_rows and all(number < _INFINITE_BIN for number, _ in self.norms)
+    @property
+    def infinite_rows(self) -> int:
+        return sum(rows for number, rows in self.norms if number >= _INFINITE_BIN)
 
     def same_content(self, other: Totals) -> bool:
         return (self.records, self.digest) == (other.records, other.digest)
@@ -79,10 +84,21 @@ def _norms(rows: Array) -> tuple[int, tuple[tuple[int, int], ...]]:
     with np.errstate(over="ignore", invalid="ignore"):
         floats = (np.abs(rows) if rows.dtype.kind == "c" else rows).astype(np.float32, copy=False)
         squares = np.einsum("ij,ij->i", floats, floats)
+    if (huge := np.isinf(squares)).any():  # The norm of a finite row may overflow.
+        squares[huge] = np.where(np.isinf(rows[huge]).any(axis=1), np.inf, np.finfo(np.float32).max)
     numbers = squares[~np.isnan(squares)]
     counts = np.bincount(numbers.view(np.int32) >> _BIN_SHIFT)
     used = np.flatnonzero(counts)
     return len(squares) - len(numbers), tuple(zip(used.tolist(), counts[used].tolist(), strict=True))
+
+
+def _not_finite(batch: Records, form: Form) -> tuple[int, int]:
+    """How many records hold NaN, and how many infinity."""
+    if not (is_float(form.element) or form.element.kind == "c"):
+        return 0, 0
+    values = form.decode(batch.values)
+    odd = values[~np.isfinite(values).all(axis=1)]
+    return int(np.isnan(odd).any(axis=1).sum()), int(np.isinf(odd).any(axis=1).sum())
 
 
 def _edge(number: int) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from kvexport.backends.contract import ByteRows
-from kvexport.dtypes import Array, DType, is_float
+from kvexport.dtypes import Array, DType
 from kvexport.errors import CheckpointError
 from kvexport.format.codes import integer_keys, record_numbers
 from kvexport.format.form import Form
@@ -24,7 +24,6 @@ class Tally(Struct):
     deleted: int = 0
     repeats: int = 0  # These rows lost to another of their key.
     repeated_key: str | None = None
-    finite: bool = True
     sample_keys: list[str] = []
     largest_error: float = 0.0
     error_sum: float = 0.0
@@ -36,27 +35,20 @@ class Tally(Struct):
         self.repeats += other.repeats
         self.repeated_key = self.repeated_key or other.repeated_key
         self.sample_keys = self.sample_keys or other.sample_keys
-        self.finite &= other.finite
         self.largest_error = max(self.largest_error, other.largest_error)
         self.error_sum += other.error_sum
         self.elements += other.elements
 
     def count(self, batch: Records, entry: Entry) -> None:
-        totals = Totals.of(batch, entry.form, table=entry.table)
-        self.totals += totals
+        self.totals += Totals.of(batch, entry.form, table=entry.table)
         if entry.form.key_type and not self.sample_keys:
             self.sample_keys = list(map(show_key, keys_of(batch[:SAMPLE_KEYS], entry.form)))
-        numbers = is_float(entry.form.element) or entry.form.element.kind == "c"
-        if numbers and self.finite and not (entry.table and totals.all_finite()):
-            self.finite = bool(np.isfinite(entry.form.decode(batch.values)).all())
 
     def tell(self, name: str, report: Report) -> None:
         if self.sample_keys:
             report.sample_keys.setdefault(name, self.sample_keys)
         if self.repeats:
             report.warn(f"{name!r}: left out {self.repeats} rows that repeat a key, such as {self.repeated_key}")
-        if not self.finite:
-            report.warn(f"{name!r} holds NaN or infinity")
         if self.elements:
             report.precision[name] = {"max_error": self.largest_error, "mean_error": self.error_sum / self.elements}
 

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -44,20 +43,6 @@ def test_a_delta_to_one_of_two_tied_tables(store):
     assert not both.report.warnings
     (warning,) = write_table(store, [0], row, name="user_emb.weight", base="live").warnings
     assert "'user_emb.weight' was tied to 'decoder.weight'" in warning
-
-
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64, np.complex64])
-@pytest.mark.parametrize("value", [np.nan, -np.inf])
-@pytest.mark.parametrize("base", [None, "live"])
-def test_nan_or_infinity_in_any_float_tensor(store, dtype, value, base):
-    values = np.ones((3, 2), dtype)
-    for bad in (False, True):
-        values[1, 1] = value if bad else 1
-        with store.writer("m", base if bad else None, allow_nan=True) as writer:
-            writer.add("bias", values[1])
-            writer.add_rows("t", [1, 2, 3], values)
-        expected = ["'bias' holds NaN or infinity", "'t' holds NaN or infinity"]
-        assert writer.report.live and writer.report.warnings == expected * bad
 
 
 def test_a_row_whose_norm_overflows_is_still_finite(store):
