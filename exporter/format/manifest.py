@@ -83,6 +83,8 @@ class Entry(Struct, frozen=True):
     short_name: str | None = None
     default: bytes | None = None  # One row, in the checkpoint's dtype.
     step: int | None = None  # At which a stream last gave it whole.
+    hidden: bool = False  # It is part of another table, and users never see it by its name.
+    blank: bytes = b""  # In a matrix: the rows that an erasure turned to zeros, as sorted int64. They are not found.
 
     @property
     def log_layer(self) -> Layer | None:
@@ -121,6 +123,7 @@ class KeyMap(Struct, frozen=True):
     fallback: Fallback | None = None
     key_type: KeyType = "string"  # It counts only without a vocabulary.
     origin: str = ""  # It tells people where the ids came from.
+    added: str | None = None  # A hidden keyed entry with the rows of the ids that have none in the matrix.
 
 
 StepsOf = Literal["ids", "rows", "numbered rows"]
@@ -137,7 +140,7 @@ def full_names(entries: Mapping[str, Entry]) -> Names:
     short = {
         entry.short_name: name for name, entry in entries.items() if entry.short_name and uses[entry.short_name] == 1
     }
-    return Names(short | {name: name for name, entry in entries.items() if not entry.is_vocabulary})
+    return Names(short | {name: name for name, entry in entries.items() if not (entry.is_vocabulary or entry.hidden)})
 
 
 class Manifest(Struct):
