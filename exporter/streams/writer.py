@@ -18,7 +18,7 @@ from kvexport.format.totals import Totals
 from kvexport.options import WriteOptions
 from kvexport.streams.updates import Call, Update
 from kvexport.tables.opened import Opener
-from kvexport.tables.reads import perform, together
+from kvexport.tables.stored import fetch_together
 from kvexport.versions.admission import Moves
 from kvexport.versions.lease import Lease
 from kvexport.workers.workspace import Workspace
@@ -127,7 +127,7 @@ class StreamWriter(DBWriter):
             for plan in plans
         }
         updated = [plan.name for plan in plans if plan.partial and plan.base]
-        replaced = perform(shelf, together([opened[name].read(given[name].codes) for name in updated]))
+        replaced = fetch_together([(opened[name], given[name].codes) for name in updated])
         old = {
             name: Records(given[name].codes, values, given[name].texts)[found]
             for name, (values, found) in zip(updated, replaced, strict=True)
