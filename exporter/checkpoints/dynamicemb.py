@@ -13,6 +13,7 @@ from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.dtypes import DType
 from kvexport.errors import CheckpointError
+from kvexport.findings import to_paste
 
 INT64, FLOAT32 = np.dtype("<i8"), np.dtype("<f4")
 # What is saved under keys: the files of those keys, and its type.
@@ -75,7 +76,7 @@ class _Dump:
         if not (table := self._table("emb_values", self.name, stated)):
             raise CheckpointError(
                 f"{self.directory}: {self.table!r} has no values, so its width is unknown. If the dump is finished "
-                f"and the table is empty, pass --dim '{self.table}=N'"
+                f"and the table is empty, pass {to_paste('--dim', f'{self.table}=N')}"
             )
         yield replace(table, short_name=self.table if self.name != self.table else None)
         for kind in CONTENTS:

@@ -1,14 +1,18 @@
-"""What readers of formats without a schema share: telling training state by name, and refusing one tensor."""
+"""What readers share: telling training state by name, and doubting one tensor."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from kvexport.checkpoints.checkpoint import Checkpoint, EntryWarning, SavedEntry, Slice, Stream, Tensor
+from kvexport.checkpoints.checkpoint import Checkpoint, SavedEntry, Slice, Stream, Tensor
 from kvexport.checkpoints.files import Location
+from kvexport.dtypes import is_float
 from kvexport.errors import CheckpointError, UnreachableError
+from kvexport.findings import Finding, refusal, to_paste
 
 STEP_NAMES = ("global_step", "global_steps", "step", "steps", "iteration", "iter_num", "num_updates")
 OPTIMIZER_NAME = re.compile(
@@ -50,28 +54,53 @@ def or_unreadable(name: str, optimizer: bool, read: Callable[..., Read], *argume
 
 
 def checkpoint_of(
-    format: str, found: Sequence[SavedEntry | Unreadable], files: Sequence[Location], step: int | None = None
+    format: str,
+    found: Sequence[SavedEntry | Unreadable],
+    files: Sequence[Location],
+    step: int | None = None,
+    findings: Iterable[Finding] = (),
 ) -> Checkpoint:
-    """Unreadable things become entries that fail an export, unless it leaves them out. They go first, to fail early."""
-    unreadable = [item for item in found if isinstance(item, Unreadable)]
-    entries = [_failing(item, files[0]) for item in unreadable] + [
-        item for item in found if not isinstance(item, Unreadable)
+    """What is unreadable becomes an entry that refuses an export, unless that leaves it out."""
+    checkpoint = Checkpoint(format, [], files, step, findings=list(findings))
+    checkpoint.entries = [
+        refused(checkpoint, Tensor(item.name, np.dtype(np.uint8), (), [], item.optimizer), item.reason)
+        if isinstance(item, Unreadable)
+        else item
+        for item in found
     ]
-    names: set[str] = set()
-    for entry in entries:
-        if entry.name in names:
-            raise CheckpointError(f"{files[0]} holds two things that are both named {entry.name!r}; rename one")
-        names.add(entry.name)
-    warnings = (
-        EntryWarning.about(item.name, f"{item.name!r} cannot be exported: it {item.reason}")
-        for item in unreadable
-        if not item.optimizer
+    for name, uses in Counter(item.name for item in found).most_common(1):
+        if uses > 1:
+            raise CheckpointError(f"{files[0]} holds two things that are both named {name!r}; rename one")
+    return checkpoint
+
+
+def refused(checkpoint: Checkpoint, tensor: Tensor, reason: str) -> Tensor:
+    """Reports the reason, which follows the name, and gives a tensor in its place that cannot be read."""
+    message = (
+        f"{checkpoint.files[0]}: {tensor.name!r} {reason}. Or leave it out with {to_paste('--exclude', tensor.name)}"
     )
-    return Checkpoint(format, entries, files, step, list(warnings))
 
-
-def _failing(item: Unreadable, source: Location) -> SavedEntry:
     def read() -> Iterator[Slice]:
-        raise CheckpointError(f"{source}: {item.name!r} {item.reason}, or leave it out with --exclude {item.name!r}")
+        raise CheckpointError(message)
 
-    return Tensor(item.name, np.dtype(np.uint8), (), [Stream(1, read)], item.optimizer, refusal=f"it {item.reason}")
+    checkpoint.findings.append(refusal(message, tensor.name))
+    stream = Stream(tensor.shape[0] if tensor.shape else 1, read)
+    return replace(tensor, streams=[stream], same_as=None, refusal=f"it {reason}")
+
+
+def not_followed(checkpoint: Checkpoint, mapping: str, reason: object, matrix: Tensor | None = None) -> None:
+    """Asks how to look up a matrix whose ids the model maps to rows in a way that cannot be repeated here.
+
+    Where it is not clear which matrix that is, every one that could be is asked about.
+    """
+    matrices = [entry for entry in checkpoint.entries if isinstance(entry, Tensor) and len(entry.shape) == 2]
+    possible = [one for one in matrices if is_float(one.dtype) and one.embedding is not False and not one.optimizer]
+    for one in [matrix] if matrix else [one for one in possible if one.embedding] or possible:
+        name = one.short_name or one.name
+        text = (
+            f"{mapping} {'maps' if matrix else 'may map'} ids to the rows of {name!r}, and cannot be followed: "
+            f"{reason}. Give the ids with {to_paste('--keys', f'{name}=FILE')}, or if callers send row numbers, "
+            f"pass {to_paste('--by-row', name)}"
+        )
+        if (finding := refusal(text, one.name, unless_keyed=True)) not in checkpoint.findings:
+            checkpoint.findings.append(finding)

@@ -1,44 +1,55 @@
 """What file times say about a save that was written over an older one, and stopped before it replaced the index.
 
-Where both saves have the same shapes, nothing in the files tells them apart. A copy sets times in any order, so
-times alone bring a warning. They refuse only in the directory that was saved to, when they show a rewrite in place.
+Where both saves have the same shapes, nothing in the files tells them apart. A copy sets times in any order too, but
+it keeps going, whereas the files of two saves have the training between them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from kvexport.checkpoints.files import Location
-from kvexport.errors import CheckpointError
+from kvexport.findings import Finding, hold, to_paste
 
 SAME_MOMENT = 0.05  # Seconds; a few ticks of a file system's clock.
+PAUSE = 1.0  # Seconds that a copy may lose between two files.
 SLOW_COPY = 10e6  # Bytes a second.
+UNEVEN = 4  # A pause tells only if it is so many times the one before the index, which a save writes at once.
 
 
-def check_times(index_of: Mapping[Location, Location], *, saved_here: bool = False) -> list[str]:
-    """Warnings about data files, each given with the index that a finished save writes after it."""
-    later = [file for file, index in index_of.items() if _seconds_after(file, index) > SAME_MOMENT]
-    if len(index_of) < 2 or not later:
+def newer_files(files: Sequence[Location], index: Location) -> list[Location]:
+    """Those that were written after the index, if others were not."""
+    newer = [file for file in files if seconds_after(file, index) > SAME_MOMENT]
+    return newer if len(newer) < len(files) else []
+
+
+def time_to_copy(files: Sequence[Location]) -> float:
+    return SAME_MOMENT + sum(file.size for file in files) / SLOW_COPY
+
+
+def mixed_saves(files: Sequence[Location], index: Location) -> list[Finding]:
+    """A hold if the index and some files are followed by a pause that no copy explains, and then by the others."""
+    newer = newer_files(files, index)
+    if not newer:
         return []
-    file, index = later[0], index_of[later[0]]
-    some_are_older, rewritten = len(later) < len(index_of), saved_here and _rewritten_in_place(later, index)
-    if some_are_older and rewritten:
-        raise CheckpointError(
-            f"{file} was rewritten after {index.name}, and other files were not: a save over this checkpoint is "
-            "running or was interrupted, so it holds parts of two. Save it again, to a new directory. "
-            f"If you know that only the times changed, touch {index.name}"
-        )
-    if some_are_older or rewritten:
-        return [
-            f"{file} is newer than {index.name}, which a save writes last. After a copy that is harmless. But if a "
-            "save over this checkpoint was interrupted, it holds parts of two, and its contents cannot show that"
-        ]
-    return []  # A copy that began with the index.
+    pause = min(seconds_after(file, index) for file in newer)
+    pace = min(seconds_after(index, file) for file in set(files) - set(newer))
+    if pause <= max(PAUSE + time_to_copy(newer), UNEVEN * pace):
+        return []
+    text = f"{newer[0]} was written {pause:.0f} s or more after {index.name} and other files: {mixed(index)}"
+    return [hold(text)]
 
 
-def _rewritten_in_place(files: list[Location], index: Location) -> bool:
-    """Creating a file sets its directory's time, and rewriting one does not. A copy in place rewrites the index too."""
-    directory, copying = index.parent, SAME_MOMENT + sum(file.size for file in files) / SLOW_COPY
-    return _seconds_after(index, directory) <= 0 and any(_seconds_after(file, directory) > copying for file in files)
+def mixed_shards(shards: Sequence[Location], index: Location) -> list[Finding]:
+    """A save rewrites numbered shards from the first on. A download that was slow or resumed ends with the last."""
+    newer = newer_files(shards, index)
+    return mixed_saves(shards, index) if newer == list(shards[: len(newer)]) else []
 
 
-def _seconds_after(file: Location, other: Location) -> float:
+def mixed(index: Location) -> str:
+    return (
+        "a save over this checkpoint is running or was interrupted, so it holds parts of two. Save it again, to a "
+        f"new directory. If you know that only the times changed, run: {to_paste('touch', index)}"
+    )
+
+
+def seconds_after(file: Location, other: Location) -> float:
     return 0 if file.modified is None or other.modified is None else file.modified - other.modified

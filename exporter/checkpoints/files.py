@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
-from kvexport.checkpoints.remote import RemoteFile, leaves_url
+from kvexport.checkpoints.remote import RemoteFile, leaves_url, without_secrets
 from kvexport.errors import CheckpointError, UnreachableError
 
 URL = re.compile(r"[a-zA-Z][\w+.:-]+://")
@@ -27,7 +27,7 @@ MOUNT_FAILURES = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errn
 class Location:
     """A path that may or may not exist. Failures to read it are CheckpointErrors that name it."""
 
-    path: str  # A URL may hold secrets; `str()` leaves them out.
+    path: str  # Never for people: a URL may hold secrets, which `str()` and `repr()` leave out.
     _remote: RemoteFile | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
@@ -35,7 +35,9 @@ class Location:
             object.__setattr__(self, "_remote", RemoteFile(self.path))
 
     @classmethod
-    def parse(cls, source: str | os.PathLike[str]) -> Location:
+    def parse(cls, source: str | os.PathLike[str] | Location) -> Location:
+        if isinstance(source, Location):
+            return cls(source.path)  # Afresh, since a Location remembers what it has seen.
         text = os.fspath(source).removeprefix("file://")
         if URL.match(text):
             return cls(text)
@@ -47,7 +49,7 @@ class Location:
         return Location(self._remote.pinned_url()) if self._remote else self
 
     def __str__(self) -> str:
-        return str(self._remote or self.path)
+        return without_secrets(self.path)
 
     def __repr__(self) -> str:
         return f"Location({str(self)!r})"

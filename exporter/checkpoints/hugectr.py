@@ -15,6 +15,7 @@ from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.dtypes import DType, key_type_of
 from kvexport.errors import CheckpointError
+from kvexport.findings import Finding, hold, note, to_paste
 from kvexport.rules import stated
 
 _KEY_TYPES = ("int32", "int64", "uint32", "uint64")
@@ -35,7 +36,7 @@ def read(source: Location, options: ReadOptions) -> Checkpoint:
     if not recognise(source):
         raise CheckpointError(f"{source} is not a directory with a HugeCTR sparse model, collection or SOK dump")
     reader = _Reader(options)
-    models, step = _newest(_sparse_models(source), reader.warnings)
+    models, step = _newest(_sparse_models(source), reader.findings)
     tables = [or_unreadable(folder.name, False, reader.sparse_model, folder) for folder in models]
     collections = _collections(source)
     for folder in collections:
@@ -43,10 +44,9 @@ def read(source: Location, options: ReadOptions) -> Checkpoint:
     for name in _sok_tables(source):
         tables += reader.sok_table(source, name)
     if any(re.search(r"_dense_[0-9]+\.model$", child.name) for child in source.children()):
-        reader.warnings.append(f"{source}: the dense model's files record no names or shapes, and are left out")
-    checkpoint = checkpoint_of("HugeCTR embeddings", tables, list(dict.fromkeys(reader.files)) or [source], step)
-    checkpoint.warnings += reader.warnings
-    return checkpoint
+        reader.findings.append(note(f"{source}: the dense model's files record no names or shapes, and are left out"))
+    files = list(dict.fromkeys(reader.files)) or [source]
+    return checkpoint_of("HugeCTR embeddings", tables, files, step, reader.findings)
 
 
 def _sparse_models(source: Location) -> list[Location]:
@@ -71,7 +71,7 @@ def _sok_tables(source: Location) -> list[str]:
     return sorted({file.name.rpartition("-")[0] for file in source.children() if is_sok(file)})
 
 
-def _newest(models: list[Location], warnings: list[str]) -> tuple[list[Location], int | None]:
+def _newest(models: list[Location], findings: list[Finding]) -> tuple[list[Location], int | None]:
     """Training leaves every snapshot in one directory. Tables of different iterations must not be mixed."""
     named = {model: found for model in models if (found := _SNAPSHOT.fullmatch(model.name))}
     step = max((int(found[2]) for found in named.values()), default=None)
@@ -84,7 +84,7 @@ def _newest(models: list[Location], warnings: list[str]) -> tuple[list[Location]
                 "Wait until that snapshot is complete, or pass one table's directory"
             )
     if older:
-        warnings.append(f"{older[0].parent} holds several snapshots; iteration {step}, the newest, is read")
+        findings.append(note(f"{older[0].parent} holds several snapshots; iteration {step}, the newest, is read"))
     return [model for model in models if model not in older], step
 
 
@@ -92,7 +92,7 @@ class _Reader:
     def __init__(self, options: ReadOptions) -> None:
         self.options = options
         self.files: list[Location] = []
-        self.warnings: list[str] = []
+        self.findings: list[Finding] = []
 
     def sparse_model(self, folder: Location) -> Table:
         snapshot = _SNAPSHOT.fullmatch(folder.name)
@@ -101,8 +101,6 @@ class _Reader:
         value_type = stated(self.options.value_dtype, "--value-dtype", *names, choices=_VALUE_TYPES) or "float32"
         keys = _keys(folder / "key", 0, _little(key_type))
         table = self._table(names, keys, folder / "emb_vector", 0, _little(value_type))
-        if not self.options.dim_of(*names):
-            self.warnings.append(f"{folder}: the width {table.dim} comes from the files' sizes; --dim has it checked")
         return replace(table, short_name=snapshot[1] if snapshot else None)
 
     def sok_table(self, folder: Location, name: str) -> list[Table | Unreadable]:
@@ -163,7 +161,7 @@ class _Reader:
         dim: int | None = None,
     ) -> Table:
         self.files += [keys.file, file]
-        dim = self.options.dim_of(*names) if dim is None else dim
+        dim = stated_dim = self.options.dim_of(*names) if dim is None else dim
         size = file.size - start
         if dim is None:
             dim = size // (keys.rows * dtype.itemsize) if keys.rows else 0
@@ -173,6 +171,10 @@ class _Reader:
                 f"{dtype.name}. One of the two files is empty or truncated, or --dim, --key-dtype or "
                 "--value-dtype must say how they were written"
             )
+        if stated_dim is None:
+            text = f"{file} does not record its width. Its size gives {dim}, but a file that was cut gives one too"
+            flag = to_paste("--dim", f"{names[-1]}={dim}")
+            self.findings.append(hold(f"{text}. If that is the model's, pass {flag}", names[0]))
         vectors = RawArray("vectors", file, start, dtype, (keys.rows, dim))
         return Table(names[0], vectors.dtype, dim, key_type_of(keys.dtype), [table_stream(keys, vectors)])
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from kvexport.checkpoints.checkpoint import Checkpoint, Tensor
 from kvexport.checkpoints.entries import Unreadable, checkpoint_of, is_optimizer_state, or_unreadable
+from kvexport.checkpoints.file_times import mixed_shards
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.hdf5 import MAGIC, Dataset, datasets_in
 from kvexport.checkpoints.keras_lookups import add_lookups
@@ -12,6 +13,7 @@ from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.shards import merged, shard_of, weight_map
 from kvexport.checkpoints.spans import ZIP_MAGIC, Archive, Span, member_names
 from kvexport.errors import CheckpointError
+from kvexport.findings import note, refusal
 
 WEIGHTS = "model.weights.h5"
 INDEX_SUFFIX = ".weights.json"
@@ -36,6 +38,7 @@ def read(source: Location, options: ReadOptions) -> Checkpoint:
         return _read_file(source)
     homes = [[home] if isinstance(home, str) else home for home in weight_map(index).values()]
     checkpoint = merged([_read_file(shard_of(index, name)) for name in sorted(set().union(*homes))])
+    checkpoint.findings += mixed_shards(checkpoint.files, index)
     checkpoint.files = [index, *checkpoint.files]
     return checkpoint
 
@@ -58,8 +61,8 @@ def _read_file(file: Location) -> Checkpoint:
     tensors = [_tensor(dataset) for dataset in datasets_in(span)]
     readable = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
     checkpoint = checkpoint_of("Keras weights", tensors, [file], _step(readable))
-    checkpoint.warnings += [
-        f"{tensor.name!r} was quantised by Keras; its rows are exported as integers, and its scales as another tensor"
+    checkpoint.findings += [
+        refusal(f"{tensor.name!r} was quantised by Keras; save the model before quantize()", tensor.name)
         for tensor in readable
         if tensor.embedding and tensor.dtype.kind in "iu"
     ]
@@ -67,9 +70,7 @@ def _read_file(file: Location) -> Checkpoint:
         used = add_lookups(checkpoint, archive)
         assets = (name for name in archive.names if name.startswith("assets/") and not name.endswith("/"))
         if left := [name for name in assets if name not in used][:5]:
-            checkpoint.warnings.append(
-                f"{file.name} also holds files that are not weights, and are not exported: {left}"
-            )
+            checkpoint.findings.append(note(f"{file.name} also holds files that are not exported: {left}"))
     return checkpoint
 
 

@@ -9,20 +9,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvexport.checkpoints.checkpoint import Checkpoint, Tensor
+from kvexport.checkpoints.entries import not_followed
 from kvexport.checkpoints.files import RangeFile
 from kvexport.checkpoints.keras_graph import EMBEDDINGS, FOLLOWED, MAPPERS, Flow, Graph, Layer, Path
-from kvexport.checkpoints.spans import Archive, Span
-from kvexport.checkpoints.vocabularies.ids import IdRows, Ids, batched, numbered
-from kvexport.checkpoints.vocabularies.layers import (
+from kvexport.checkpoints.lookup_layers import (
     Feed,
     Mapper,
     NotFollowed,
     add_key_maps,
-    not_followed,
+    lines_of,
+    numbered,
     unsigned_salt,
     with_mask,
 )
-from kvexport.checkpoints.vocabularies.lines import lines_of
+from kvexport.checkpoints.spans import Archive, Span
+from kvexport.checkpoints.vocabularies.ids import IdRows, Ids
 from kvexport.dtypes import KeyType
 from kvexport.errors import CheckpointError
 from kvexport.format.fallbacks import Fallback, FixedRow, HashedRows, RemainderRows
@@ -35,7 +36,7 @@ LAYERS_GROUP = re.compile(r"(?:^|/)(?:layers|_layer_checkpoint_dependencies)/")
 
 
 def add_lookups(checkpoint: Checkpoint, archive: Archive) -> set[str]:
-    """Adds the key maps, and warns of mappings that cannot be followed. Returns the members that it used."""
+    """Adds the key maps, and asks about mappings that cannot be followed. Returns the members that it used."""
     text = archive.member(CONFIG).read_all(MAX_CONFIG_BYTES) if CONFIG in archive.names else b""
     kinds = [kind.decode() for kind in MAPPER_CLASS.findall(text)]
     if not kinds:
@@ -47,13 +48,14 @@ def add_lookups(checkpoint: Checkpoint, archive: Archive) -> set[str]:
         raise
     except (NotFollowed, LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         reason = f"the archive is laid out in a way that kvexport does not know ({error!r:.200})"
-        checkpoint.warnings.append(not_followed(f"Keras {kinds[0]}", "an embedding", reason))
+        not_followed(checkpoint, f"Keras {kinds[0]}", reason)
         return set()
     for layer in model.graph.layers:
         if layer.kind in kinds:
             kinds.remove(layer.kind)
-    reason = "it is inside a custom layer or model, whose code is not saved; export a SavedModel, or pass --keys"
-    checkpoint.warnings += [not_followed(f"Keras {kind}", "an embedding", reason) for kind in dict.fromkeys(kinds)]
+    for kind in dict.fromkeys(kinds):
+        reason = "it is inside a custom layer or model, whose code is not saved, unlike in a SavedModel"
+        not_followed(checkpoint, f"Keras {kind}", reason)
     add_key_maps(checkpoint, feeds)
     return model.used
 
@@ -64,9 +66,9 @@ class Model:
         version = tuple(map(int, json.loads(metadata)["keras_version"].split(".")[:2]))
         self.graph = Graph(config, {_path(entry.name) for entry in checkpoint.entries}, version)
         self.used = set[str]()
-        self._archive, self._warnings = archive, checkpoint.warnings
-        self._embeddings = {_path(e.name): e for e in checkpoint.entries if isinstance(e, Tensor) and e.embedding}
-        self._matrices = {path[:-1]: tensor for path, tensor in self._embeddings.items() if path[-1] == "vars/0"}
+        self._archive, self._checkpoint = archive, checkpoint
+        self._tensors = {_path(entry.name): entry for entry in checkpoint.entries if isinstance(entry, Tensor)}
+        self._matrices = {path[:-1]: t for path, t in self._tensors.items() if t.embedding and path[-1] == "vars/0"}
         self._assets = {_path(name)[:-1]: name for name in archive.names if _path(name)[-1] == "vocabulary.txt"}
         self._mappers: dict[Layer, Mapper] = {}
 
@@ -74,15 +76,17 @@ class Model:
         # If one matrix is not where it is expected, the others may be those of other layers.
         matrices = {layer: self._matrix(layer) for layer in self.graph.layers if layer.kind in EMBEDDINGS}
         for flow, layer in dict.fromkeys(self.graph.arrivals):
-            try:
-                if layer.kind in EMBEDDINGS:
+            if layer.kind in EMBEDDINGS:
+                try:
                     yield Feed(self._mapper(flow), layer.name, matrices[layer])
-                elif "Embedding" in layer.kind or any(p[: len(layer.path)] == layer.path for p in self._embeddings):
-                    raise NotFollowed(f"what {layer.kind} does with them is not saved")
-            except NotFollowed as reason:
-                warning = not_followed(str(flow.source), repr(layer.name), reason, matrices.get(layer))
-                if warning not in self._warnings:
-                    self._warnings.append(warning)
+                except NotFollowed as reason:
+                    not_followed(self._checkpoint, str(flow.source), reason, matrices[layer])
+                continue
+            own = [
+                t for path, t in self._tensors.items() if path[: len(layer.path)] == layer.path and len(t.shape) == 2
+            ]
+            for matrix in (matrix for matrix in own if matrix.embedding or "Embedding" in layer.kind):
+                not_followed(self._checkpoint, str(flow.source), f"what {layer} does with them is not saved", matrix)
 
     def _mapper(self, flow: Flow) -> Mapper:
         if flow.source.kind not in FOLLOWED or flow.source.config.get("invert"):
@@ -130,12 +134,12 @@ class Model:
             specials = [config["mask_token"]] * first + [config["oov_token"]] * count
             tokens = config["vocabulary"]
             tokens = tokens[len(specials) :] if tokens[: len(specials)] == specials else tokens
-            ids = Ids(str(layer), lambda: numbered(batched(map(_text, tokens)), first + count), listed=False)
+            ids = Ids(str(layer), lambda: numbered(map(_text, tokens), first + count), listed=False)
         elif asset := self._assets.get(layer.path):
             ids = _ids_in_asset(self._archive.member(asset), first + count, config.get("vocabulary_size"))
             self.used.add(asset)
         else:
-            raise NotFollowed("its vocabulary is not in the archive; pass --keys")
+            raise NotFollowed("its vocabulary is not in the archive")
         fallback: Fallback | None = FixedRow(first) if count else None
         if count > 1:
             is_hashed = key_type == "string" or config.get("oov_method") == "farmhash"
@@ -149,7 +153,7 @@ def _ids_in_asset(span: Span, specials: int, size: int | None) -> Ids:
     def every_line() -> Iterator[IdRows]:
         with span.open_checked() as read:
             text = io.TextIOWrapper(io.BufferedReader(RangeFile(read, span.size)), "utf-8")
-            yield from numbered(lines_of(text, str(span), keep_last=True))
+            yield from numbered(lines_of(text, span, keep_last=True))
 
     def read() -> Iterator[IdRows]:
         return (IdRows(ids[rows >= specials], rows[rows >= specials]) for ids, rows in every_line())

@@ -8,6 +8,8 @@ from kvexport.checkpoints.checkpoint import BLOCK_BYTES, Checkpoint, Tensor
 from kvexport.checkpoints.entries import Unreadable, checkpoint_of, or_unreadable
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
+from kvexport.checkpoints.pytorch.plain import object_array
+from kvexport.checkpoints.pytorch.unpickler import MAX_BYTES, Unpickler
 from kvexport.checkpoints.spans import ZIP_MAGIC, Archive, Span, member_names
 from kvexport.checkpoints.views import View, packed_strides
 from kvexport.errors import CheckpointError
@@ -43,10 +45,11 @@ def _array(name: str, span: Span) -> Tensor | Unreadable:
     except Exception as error:  # Python's tokenizer and parser raise many kinds.
         raise CheckpointError(f"{span} has a damaged .npy header ({error}); copy or save it again") from error
 
+    if dtype.kind == "O":
+        pickle = io.BytesIO(span.read_all(MAX_BYTES)[header.tell() :])
+        return object_array(name, Unpickler(pickle, str(span)).load())
     if dtype.kind not in "biufcSU" or dtype.char in "gG" or not 0 < dtype.itemsize <= BLOCK_BYTES:
         span.check()  # Damage is the likelier cause.
-        if dtype.hasobject:
-            return Unreadable(name, "holds pickled objects, which are never loaded; save it as numbers or as str")
         return Unreadable(name, f"has the unsupported dtype {dtype}; save it as plain numbers or as str")
     strides = packed_strides(shape, dtype.itemsize, column_major=column_major)
     view = View(name, span, header.tell(), dtype, shape, strides)

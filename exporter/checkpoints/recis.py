@@ -16,6 +16,8 @@ from kvexport.checkpoints.pytorch import reader as pytorch
 from kvexport.checkpoints.safetensors_header import read_header
 from kvexport.checkpoints.shards import MAX_INDEX_BYTES, shard_of
 from kvexport.errors import CheckpointError
+from kvexport.findings import hold, to_paste
+from kvexport.rules import stated
 
 DATA = re.compile(r"model-\d{6}-of-\d{6}\.safetensors")
 PENDING = re.compile(r"ckpt-\d{7}(-\d{7}\.(data|json)\.tmp|\.index\.tmp)")
@@ -53,20 +55,19 @@ def read(source: Location, options: ReadOptions) -> Checkpoint:
             parts[match[1]][match[2]][int(match[3]), int(match[4])] = block
         else:
             found.append(_tensor(name.removesuffix(DENSE_SUFFIX), block))
-    warnings = []
+    findings = []
     for table, slots in parts.items():
         found += _tables(directory, table, slots)
-        if _looks_masked(slots["id"]):
-            warnings.append(
+        if _looks_masked(slots["id"]) and not stated(options.key_dtype, "--key-dtype", table, choices=["int64"]):
+            text = (
                 f"the ids of {table!r} seem cut to their low {MERGED_ID_BITS} bits, as RecIS does to tables that it "
-                "merges in training; cut ids in the same way before looking them up"
+                "merges in training, so a whole id would not be found. If callers send them as they are saved, pass "
             )
+            findings.append(hold(text + to_paste("--key-dtype", f"{table}=int64"), table))
     if (dense := directory / "model.pt").is_file():
         weights = pytorch.read(dense, options)
-        found, files, warnings = [*found, *weights.entries], [*files, dense], [*warnings, *weights.warnings]
-    checkpoint = checkpoint_of("RecIS checkpoint", found, files, step)
-    checkpoint.warnings += warnings
-    return checkpoint
+        found, files, findings = [*found, *weights.entries], [*files, dense], [*findings, *weights.findings]
+    return checkpoint_of("RecIS checkpoint", found, files, step, findings)
 
 
 def _belongs(file: Location) -> bool:

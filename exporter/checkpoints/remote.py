@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -26,6 +26,7 @@ URL_PARTS = re.compile(
     r"(?P<scheme>.*?)://(?:(?P<login>[^/?@]*|[^/?@:]*:(?!\d+/)[^?@]*)@)?(?P<host>[^/?]*)(?P<path>[^?]*)(?P<query>.*)",
     re.DOTALL,
 )
+LOGIN = re.compile(r"(?<=:/)(/?)(?:[^/?]*|[^/?@:]*:(?!\d+/)[^?@]*)@")
 NOT_IN_URLS = re.compile(r"[^!-~]+|%(?![0-9A-Fa-f]{2})")
 
 Result = TypeVar("Result")
@@ -35,11 +36,11 @@ Result = TypeVar("Result")
 class RemoteFile:
     """Asks the store about itself once, because every reader in turn looks at the source."""
 
-    url: str
+    url: str = field(repr=False)
     refusal: str | None = None  # What the server said in place of `info`.
 
     def __str__(self) -> str:
-        return "{scheme}://{host}{path}".format(**self._url)
+        return without_secrets(self.url)
 
     @property
     def scheme(self) -> str:
@@ -186,13 +187,20 @@ class RemoteFile:
         if isinstance(error, CheckpointError):
             return error
         kind = CheckpointError if is_missing(error) else UnreachableError
-        return kind(f"{self}: cannot {verb} it: {self._without_secrets(explained(error))}")
+        return kind(f"{self}: cannot {verb} it: {self._scrubbed(explained(error))}")
 
-    def _without_secrets(self, text: str) -> str:
+    def _scrubbed(self, text: str) -> str:
         text = re.sub(r"\?[^\s'\"]+", "", text)
         for secret in filter(None, (self._url["login"], self._url["login"].partition(":")[2])):
             text = text.replace(secret, "***").replace(unquote(secret), "***")
         return text
+
+
+def without_secrets(text: str) -> str:
+    """A source as people may see it. That covers URLs that are chained, or that `Path` has robbed of a slash."""
+    if not re.search(r"(^|[\s/:=])[a-zA-Z][\w+.-]+:/", text):
+        return text
+    return LOGIN.sub(r"\1", text).partition("?")[0]
 
 
 def leaves_url(name: str) -> bool:

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvexport.checkpoints.checkpoint import Checkpoint, SavedEntry
-from kvexport.checkpoints.file_times import check_times
+from kvexport.checkpoints.file_times import mixed_shards
 from kvexport.checkpoints.files import Location
 from kvexport.errors import CheckpointError
+from kvexport.findings import note
 
 MAX_INDEX_BYTES = 64 << 20
 INDEX_SUFFIX = ".index.json"
@@ -40,17 +41,12 @@ class ShardedFormat:
             return self._read_directory(source)
         if source.name.endswith(".json"):
             return self._read_index(source)
-        checkpoint = self._read_file(source)
+        checkpoint = self.read_file(source)
         if (number := SHARD_NUMBER.search(source.name)) and int(number[2]) > 1:
-            checkpoint.warnings.append(
-                f"{source.name} is one of {int(number[2])} shards; pass its directory to export the whole model"
+            checkpoint.findings.append(
+                note(f"{source.name} is one of {int(number[2])} shards; pass its directory to export the whole model")
             )
         return checkpoint
-
-    def _read_file(self, file: Location) -> Checkpoint:
-        if file.head(24) == b"version https://git-lfs.":
-            raise CheckpointError(f"{file} is a Git LFS pointer, not the weights; run `git lfs pull`")
-        return self.read_file(file)
 
     def _models(self, directory: Location) -> dict[str, list[Location]]:
         """The files of each model, under the name that it would have unsharded."""
@@ -78,16 +74,17 @@ class ShardedFormat:
             checkpoint = self._read_index(by_name[name + INDEX_SUFFIX])
         else:
             _require_all_shards(files)
-            checkpoint = merged([self._read_file(file) for file in files])
+            checkpoint = merged([self.read_file(file) for file in files])
+            checkpoint.findings += mixed_shards(files, files[-1])
         read = {file.name for file in checkpoint.files}
         others = [f.name for f in directory.children() if f.name not in read and OTHER_CHECKPOINT.fullmatch(f.name)]
         if others:
-            checkpoint.warnings.append(f"read {name}, but not {', '.join(others)}; pass a file's path to export it")
+            checkpoint.findings.append(note(f"read {name}, but not {', '.join(others)}; pass a file to export it"))
         return checkpoint
 
     def _read_index(self, index: Location) -> Checkpoint:
         homes = weight_map(index)
-        shards = {name: self._read_file(shard_of(index, name)) for name in _shard_names(index)}
+        shards = {name: self.read_file(shard_of(index, name)) for name in _shard_names(index)}
         held = {(name, entry.name) for name, shard in shards.items() for entry in shard.entries}
         for tensor, name in homes.items():
             if (name, tensor) not in held:
@@ -95,7 +92,7 @@ class ShardedFormat:
                     f"{index} puts {tensor!r} in {name}, which does not hold it; the files are from different saves"
                 )
         checkpoint = merged(list(shards.values()))
-        checkpoint.warnings += check_times(dict.fromkeys(checkpoint.files, index))
+        checkpoint.findings += mixed_shards(checkpoint.files, index)
         checkpoint.files = [index, *checkpoint.files]
         return checkpoint
 
@@ -131,9 +128,9 @@ def merged(shards: list[Checkpoint]) -> Checkpoint:
                 )
             entries.append(entry)
     files = [file for shard in shards for file in shard.files]
-    warnings = [warning for shard in shards for warning in shard.warnings]
+    findings = [finding for shard in shards for finding in shard.findings]
     key_maps = [key_map for shard in shards for key_map in shard.key_maps]
-    return replace(shards[0], entries=entries, files=files, warnings=warnings, key_maps=key_maps)
+    return replace(shards[0], entries=entries, files=files, findings=findings, key_maps=key_maps)
 
 
 def check_steps(steps: Mapping[Location, int | None]) -> None:

@@ -74,11 +74,12 @@ def assert_answers(checkpoint, case, *how):
 def assert_as_keras_answered(source, unsaved=()):
     """`unsaved` names the layers whose vocabularies this Keras leaves out of the file."""
     case = json.loads((source.parent / "case.json").read_text())
-    checkpoint, warned = opened(source), [*case["warned"], *unsaved]
+    checkpoint, layers = opened(source), [*case["asked"], *unsaved]
     assert_answers(checkpoint, {"lookups": [want for want in case["lookups"] if want["table"] not in unsaved]})
-    assert not {key_map.name for key_map in checkpoint.key_maps}.intersection(warned)
-    assert len(checkpoint.warnings) == len(warned), checkpoint.warnings
-    assert [name for name in warned if not any(name in warning for warning in checkpoint.warnings)] == []
+    assert not {key_map.name for key_map in checkpoint.key_maps}.intersection(layers)
+    asked = [finding.text for finding in checkpoint.findings if finding.kind == "refusal" and finding.unless_keyed]
+    assert len(asked) == len(checkpoint.findings) == len(layers), checkpoint.findings
+    assert [name for name in layers if not any(name in text for text in asked)] == []
 
 
 def assert_served(snapshot, case):

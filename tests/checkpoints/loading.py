@@ -19,6 +19,17 @@ def opened(source, **options):
     return open_checkpoint(source, ReadOptions(**options))
 
 
+def said(checkpoint):
+    """Its findings, each on a line that starts with its kind."""
+    return "\n".join(f"{finding.kind}: {finding.text}" for finding in checkpoint.findings)
+
+
+def assert_found(checkpoint, kind, text):
+    [finding] = checkpoint.findings
+    assert finding.kind == kind and text in finding.text, finding
+    return finding
+
+
 def load(source, **options):
     """Each tensor as an array, and each table as {key: row bytes}."""
     return {entry.name: contents(entry) for entry in opened(source, **options).entries}

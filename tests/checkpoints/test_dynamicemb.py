@@ -48,7 +48,7 @@ def test_ranks_may_be_empty_and_an_empty_table_needs_its_width(collection):
     assert entry_named(opened(collection), "item_id").shape == (25, 4)
     for file in collection.glob("item_id*rank_1*"):
         file.write_bytes(b"")
-    assert_refused(collection, "--dim 'item_id=N'")
+    assert_refused(collection, "--dim item_id=N")
     assert entry_named(opened(collection, dim="item_id=4"), "item_id").shape == (0, 4)
 
 

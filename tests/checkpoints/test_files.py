@@ -111,3 +111,21 @@ def test_recognising_imports_nothing_heavy():
         "print(*{'h5py', 'pyarrow', 'fsspec', 'torch'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=CORPUS.parents[1], text=True).split() == []
+
+
+@pytest.mark.parametrize(
+    ("source", "shown"),
+    [
+        ("https://ann:SECRET@host/run/a.npy?signature=SECRET", "https://host/run/a.npy"),
+        ("https://ann@corp:SECRET@host:8443/a.npy", "https://host:8443/a.npy"),
+        ("s3://KEY:SE/CRET@bucket/a.npy", "s3://bucket/a.npy"),
+        ("simplecache::https://SECRET@host/a.npy?SECRET", "simplecache::https://host/a.npy"),
+        ("/home/https:/ann:SECRET@host/a.npy?signature=SECRET", "/home/https:/host/a.npy"),
+        ("hf://org/model@v2/a.npy", "hf://org/model@v2/a.npy"),
+        ("/runs/12:30/what?/a@b.npy", "/runs/12:30/what?/a@b.npy"),
+    ],
+)
+def test_a_location_shows_no_login_or_signature(source, shown):
+    location = Location.parse(source)
+    assert str(location) == shown
+    assert "CRET" not in repr([location, vars(location)["_remote"], location.parent, Location.parse(location)])

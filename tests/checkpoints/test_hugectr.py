@@ -4,7 +4,7 @@ import struct
 import numpy as np
 import pytest
 
-from tests.checkpoints.loading import assert_refused, load, opened
+from tests.checkpoints.loading import assert_found, assert_refused, load, opened
 
 KEYS = np.array([9, -1, 2**53 + 1, 0])
 VECTORS = np.arange(12, dtype=np.float32).reshape(4, 3)
@@ -49,9 +49,9 @@ def test_the_newest_snapshot_is_read(tmp_path):
 
 def test_a_stated_width_catches_a_truncation_that_divides_evenly(tmp_path):
     folder = sparse_model(tmp_path / "users")
-    assert not opened(folder, dim="3").warnings
+    assert not opened(folder, dim="3").findings
     os.truncate(folder / "emb_vector", 32)
-    assert "width 2" in opened(folder).warnings[0]
+    assert_found(opened(folder), "hold", "--dim users=2")
     assert_refused(folder, "32 bytes.*4 rows.* of 3 float32", dim="3")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.checkpoints.loading import CORPUS, assert_refused, assert_same, load, opened
+from tests.checkpoints.loading import CORPUS, assert_found, assert_refused, assert_same, load, opened
 
 # PyTorch wrote these one after another to the relative path run/latest; see tests/corpus/write_overwritten.py.
 SAVES = CORPUS.parent / "checkpoints" / "overwritten"
@@ -44,23 +44,27 @@ def test_a_mix_is_refused_where_it_was_saved(original, name):
     assert_refused(original, f"{name} was rewritten after .metadata")
 
 
-def test_a_mix_that_was_moved_brings_a_warning(original, tmp_path):
+def test_a_mix_that_was_moved_is_held(original, tmp_path):
     rewrite(original, FILES[1])
-    [warning] = opened(original.rename(tmp_path / "moved")).warnings
-    assert "__0_0.distcp is newer than .metadata" in warning
+    assert_found(opened(original.rename(tmp_path / "moved")), "hold", "__0_0.distcp was written")
 
 
-def test_files_that_were_all_rewritten_bring_a_warning(original):
+def test_files_that_were_all_rewritten_are_of_one_save(original):
     for name in FILES[1:]:
         rewrite(original, name)
-    assert len(opened(original).warnings) == 1
+    assert opened(original).findings == []
+
+
+def test_a_download_that_was_resumed_a_day_later_goes_live(original):
+    set_times(original, {FILES[1]: 24 * HOUR, ".": 24 * HOUR})
+    assert opened(original).findings == []
 
 
 def test_the_advice_to_touch_the_metadata_works(original):
     (original / FILES[1]).touch()
-    assert_refused(original, "touch .metadata")
+    assert_refused(original, "touch .*/.metadata")
     (original / ".metadata").touch()
-    assert opened(original).warnings == []
+    assert opened(original).findings == []
 
 
 def test_a_longer_file_is_refused_whatever_its_time(original):
@@ -86,7 +90,7 @@ def test_a_whole_checkpoint_opens_after_a_copy_in_any_order(tmp_path, order, pla
     copy = saved(tmp_path / place)
     set_times(copy, {name: turn * HOUR for turn, name in enumerate(order)} | {".": directory_time})
     assert_same(load(copy), OLD)
-    assert len(opened(copy).warnings) == (order[1] == ".metadata")
+    assert opened(copy).findings == []
 
 
 @pytest.mark.parametrize("second", ["old", "new"])
@@ -114,9 +118,37 @@ def test_shards_of_different_steps_are_refused(tmp_path):
     assert_refused(tmp_path, "is of step 2, but .* of step 1")
 
 
-def test_one_shard_newer_than_the_index_brings_a_warning(tmp_path):
+@pytest.mark.parametrize(
+    ("first", "second", "index", "is_held"),
+    [
+        pytest.param(0, 1, 1, False, id="as saved"),
+        pytest.param(HOUR, 0, 0, True, id="interrupted"),
+        pytest.param(HOUR, 60, 60.2, True, id="interrupted, and the index followed slowly"),
+        pytest.param(HOUR, HOUR, 0, False, id="only the index is old"),
+        pytest.param(0.5, 0, 0.1, False, id="copied in any order"),
+        pytest.param(20, 0, 10, False, id="fetched one by one over a slow link"),
+        pytest.param(0, HOUR, 0, False, id="the last shard arrives late"),
+        pytest.param(9, HOUR, 0, False, id="the index arrives first"),
+    ],
+)
+def test_shards_are_held_only_when_their_times_show_two_saves(tmp_path, first, second, index, is_held):
     save_shards(tmp_path, [1, 1])
-    assert opened(tmp_path).warnings == []
-    set_times(tmp_path, {"model-00002-of-00002.safetensors": 0, "model.safetensors.index.json": 1})
-    [warning] = opened(tmp_path).warnings
-    assert "model-00001-of-00002.safetensors is newer than" in warning
+    set_times(tmp_path, dict(zip(sorted(tmp_path.iterdir()), (first, second, index), strict=True)))
+    assert [finding.kind for finding in opened(tmp_path).findings] == ["hold"] * is_held
+
+
+def test_a_large_shard_may_take_its_time(tmp_path):
+    save_shards(tmp_path, [1, 1])
+    first, *others = sorted(tmp_path.iterdir())
+    save_file({"user": np.zeros((1 << 22, 2), np.float32)}, tmp_path / first)
+    set_times(tmp_path, {first: 3, **dict.fromkeys(others, 0)})
+    assert opened(tmp_path).findings == []
+    set_times(tmp_path, {first: 30})
+    assert_found(opened(tmp_path), "hold", "parts of two")
+
+
+def test_shards_without_an_index_are_judged_by_the_last(tmp_path):
+    save_shards(tmp_path, [1, 1])
+    (tmp_path / "model.safetensors.index.json").unlink()
+    set_times(tmp_path, {"model-00002-of-00002.safetensors": 0})
+    assert_found(opened(tmp_path), "hold", "parts of two")

@@ -5,7 +5,7 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.checkpoints.loading import CORPUS, assert_refused, assert_same, copy_of, load, opened
+from tests.checkpoints.loading import CORPUS, assert_found, assert_refused, assert_same, copy_of, load, opened
 
 MATRIX = np.arange(60, dtype=np.float32).reshape(20, 3)
 
@@ -34,7 +34,7 @@ def test_an_archive_zipped_again_with_compression(tmp_path):
         archive.write(weights, weights.name)
         archive.writestr("assets/words/vocabulary.txt", "a")
     assert_same(load(tmp_path / "model.zip"), load(weights))
-    assert "vocabulary.txt" in opened(tmp_path / "model.zip").warnings[0]
+    assert_found(opened(tmp_path / "model.zip"), "note", "vocabulary.txt")
 
 
 @pytest.mark.parametrize("way", ["link", "storage", "virtual"])

@@ -52,8 +52,19 @@ def test_pickles_are_refused_and_spare_the_other_arrays(tmp_path):
     np.save(tmp_path / "a.npy", np.array([{}]))
     assert_refused(tmp_path / "a.npy", "pickled objects")
     np.savez(tmp_path / "a.npz", cube=CUBE, ids=np.array([{}]))
-    assert_refused(tmp_path / "a.npz", "'ids' holds pickled objects.*--exclude 'ids'")
-    assert np.array_equal(contents(opened(tmp_path / "a.npz").entries[1]), CUBE)
+    assert_refused(tmp_path / "a.npz", "'ids' holds pickled objects.*--exclude ids")
+    assert np.array_equal(contents(opened(tmp_path / "a.npz").entries[0]), CUBE)
+
+
+def test_arrays_of_objects_that_are_all_strings_or_all_integers_are_read(tmp_path):
+    words, numbers = np.array(["pear", np.str_("東京"), ""], object), np.array([7, np.int32(-1), 2**62], object)
+    np.savez(tmp_path / "a.npz", words=words, numbers=numbers)
+    assert_same(
+        load(tmp_path / "a.npz"),
+        {"words": np.array([word.encode() for word in words], object), "numbers": numbers.astype(np.int64)},
+    )
+    np.save(tmp_path / "mixed.npy", np.array(["7", 7], object))
+    assert_refused(tmp_path / "mixed.npy", "pickled objects")
 
 
 def test_a_header_is_not_executed(tmp_path):

@@ -1,8 +1,11 @@
 """Pickles and archives made by hand. tests/heavy/test_torch_files.py has those that PyTorch writes."""
 
 import pickle
+import subprocess
 import sys
 import zipfile
+from argparse import Namespace
+from collections import OrderedDict
 
 import ml_dtypes
 import numpy as np
@@ -136,8 +139,29 @@ def test_metadata_cannot_lead_out_of_its_directory(tmp_path):
 
 def test_what_cannot_be_read_can_be_excluded(archive, lmdb_url):
     path = archive(mapping(("w", tensor()), ("graph", b"ctorch._utils\n_rebuild_sparse_tensor\n)R")))
-    with pytest.raises(kvexport.CheckpointError, match="--exclude 'graph'"):
+    with pytest.raises(kvexport.CheckpointError, match="--exclude graph"):
         kvexport.export(path, store=lmdb_url)
     kvexport.export(path, store=lmdb_url, model="m", exclude="graph")
     with kvexport.open_store(lmdb_url) as store:
         assert list(store.snapshot("m").tensors) == ["w"]
+
+
+def test_a_name_is_text_to_the_shell(archive):
+    name = "it's $(echo RAN)"
+    [finding] = opened(archive(mapping((name, b"ctorch._utils\n_rebuild_sparse_tensor\n)R")))).findings
+    command = "printf %s " + finding.text.partition("--exclude ")[2]
+    assert subprocess.run(["sh", "-c", command], capture_output=True, text=True, check=True).stdout == name
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_lists_and_dicts_of_ids_are_offered(archive, protocol):
+    maps = {"item": OrderedDict({np.int64(907): 0, 42: np.uint8(1)}), "user": ("ann", np.str_("bo"))}
+    others = {"unordered": {1, 2}, "losses": [0.5, 0.25], "flags": [True, False], "empty": []}
+    saved = {"maps": maps, "args": Namespace(skus=["a", "b"]), "classes": np.array(["x"], object), **others}
+    checkpoint = opened(archive(pickle.dumps(saved, protocol)[2:-1]))
+    assert {name: values() for name, values in checkpoint.containers.items()} == {
+        "maps.item": {907: 0, 42: 1},
+        "maps.user": ["ann", "bo"],
+        "args.skus": ["a", "b"],
+    }
+    assert contents(*checkpoint.entries).tolist() == [b"x"]

@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.checkpoints.by_id import assert_answers, case_of, copied
-from tests.checkpoints.loading import CORPUS, assert_refused, load, opened
+from tests.checkpoints.loading import CORPUS, assert_found, assert_refused, load, opened
 
 IDS, ROWS = np.array([5, -9]), np.arange(6, dtype=np.float32).reshape(2, 3)
 TABLE = {"a.b.id/part_0_1": IDS, "a.b.embedding/part_0_1": ROWS}
@@ -44,9 +44,10 @@ def test_slots_are_optimizer_state_and_dense_weights_are_read(tmp_path):
     assert load(tmp_path)["a.b/step"].keys() == {5, -9}
 
 
-def test_ids_that_were_cut_draw_a_warning(tmp_path):
-    [warning] = opened(write(tmp_path, TABLE | {"a.b.id/part_0_1": np.array([7, 2**52 - 5])})).warnings
-    assert "low 52 bits" in warning
+def test_ids_that_were_cut_are_held_until_callers_are_said_to_cut_them_too(tmp_path):
+    source = write(tmp_path, TABLE | {"a.b.id/part_0_1": np.array([7, 2**52 - 5])})
+    assert_found(opened(source), "hold", "--key-dtype a.b=int64")
+    assert opened(source, key_dtype="a.b=int64").findings == []
 
 
 @pytest.mark.parametrize(

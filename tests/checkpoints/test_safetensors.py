@@ -5,7 +5,17 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.checkpoints.loading import CORPUS, assert_refused, assert_same, contents, copy_of, in_halves, load, opened
+from tests.checkpoints.loading import (
+    CORPUS,
+    assert_found,
+    assert_refused,
+    assert_same,
+    contents,
+    copy_of,
+    in_halves,
+    load,
+    opened,
+)
 
 WEIGHTS = {"emb": np.arange(12, dtype=np.float32).reshape(4, 3), "half": np.ones(2, ml_dtypes.bfloat16)}
 INDEX = "model.safetensors.index.json"
@@ -78,8 +88,8 @@ def test_shards_open_from_the_directory_or_the_index_or_without_one(sharded):
     assert_same(load(sharded), expected)
 
 
-def test_one_shard_alone_warns(sharded):
-    assert "one of 3 shards" in opened(sharded / "model-00002-of-00003.safetensors").warnings[0]
+def test_one_shard_alone_is_noted(sharded):
+    assert_found(opened(sharded / "model-00002-of-00003.safetensors"), "note", "one of 3 shards")
 
 
 def test_a_missing_shard_is_refused_with_or_without_the_index(sharded):
@@ -103,6 +113,6 @@ def test_safetensors_is_preferred_to_the_same_model_in_pytorch_shards(tmp_path):
     directory = copy_of("torch_shards", tmp_path)
     save_file(WEIGHTS, directory / "model.safetensors")
     assert_same(load(directory), WEIGHTS)
-    assert opened(directory).warnings == []
+    assert opened(directory).findings == []
     np.save(directory / "items.npy", np.ones(3))
-    assert "but not items.npy" in opened(directory).warnings[0]
+    assert_found(opened(directory), "note", "but not items.npy")

@@ -10,7 +10,7 @@ from kvexport.errors import OptionError
 from kvexport.format.encodings import AFFINE
 from kvexport.format.fallbacks import BucketHash, FixedRow, ShardRows
 from tests.checkpoints.by_id import CASES, assert_answers, case_of, entry_named, look_up, values_of
-from tests.checkpoints.loading import assert_refused, contents, in_halves, load, opened
+from tests.checkpoints.loading import assert_found, assert_refused, contents, in_halves, load, opened
 
 WEIGHT = "sparse._embedding_module.embedding_bags.t.weight"
 MODULE = "sparse._managed_collision_collection._managed_collision_modules.t."
@@ -50,11 +50,6 @@ def mpzch(rule, ids, saved_as=lambda key: key, reserved=0):
         MODULE + "_hash_zch_identities": slots.reshape(-1, 1),
         MODULE + "_hash_zch_bucket": [[rule.buckets]],
     }
-
-
-def assert_warned(checkpoint, text):
-    [warning] = checkpoint.warnings
-    assert text in warning
 
 
 @pytest.mark.parametrize("name", ["torchrec_mch", "torchrec_mch_sharded", "torchrec_mpzch"])
@@ -103,7 +98,7 @@ def test_a_sequence_table_has_a_short_name_unless_a_pooled_one_has_it(saved):
 def test_mch_routing_is_checked_against_the_saved_ids(saved):
     source = saved(mch())
     assert opened(source).key_maps[0].fallback is None
-    assert_warned(opened(source), "--input-hash-size")
+    assert_found(opened(source), "note", "--input-hash-size")
     assert opened(source, input_hash_size={"t": 100}).key_maps[0].fallback == ShardRows((3, 7), 100)
     with pytest.raises(OptionError, match="--input-hash-size takes"):
         opened(source, input_hash_size="-1")
@@ -111,7 +106,7 @@ def test_mch_routing_is_checked_against_the_saved_ids(saved):
 
 def test_mch_without_segments_is_one_shard_only_if_its_ids_ascend(saved):
     assert opened(saved(mch(ids=[*range(7), EMPTY], segments=None))).key_maps[0].fallback == FixedRow(7)
-    assert_warned(opened(saved(mch(segments=None))), "not sorted")
+    assert_found(opened(saved(mch(segments=None))), "note", "not sorted")
 
 
 @pytest.mark.parametrize(
@@ -146,14 +141,14 @@ def test_the_number_of_buckets_is_told_from_the_ids(saved):
 def test_buckets_by_range_need_the_input_hash_size(saved):
     rule = BucketHash(4, 32, 1000)
     source = saved(mpzch(rule, range(0, 1000, 13)))
-    assert_warned(opened(source), "--input-hash-size")
+    assert_found(opened(source), "note", "--input-hash-size")
     assert opened(source).key_maps[0].fallback is None
     assert opened(source, input_hash_size=1000).key_maps[0].fallback == rule
 
 
 def test_opt_in_keeps_the_ids_but_not_the_fallback(saved):
     checkpoint = opened(saved(mpzch(BucketHash(4, 32, 0), range(0, 1000, 13), reserved=4)))
-    assert_warned(checkpoint, "opt-in")
+    assert_found(checkpoint, "note", "opt-in")
     assert look_up(checkpoint, "t", [1])[1] == [None]
     assert look_up(checkpoint, "t", [13])[0] == [True]
 
@@ -168,15 +163,15 @@ def test_opt_in_keeps_the_ids_but_not_the_fallback(saved):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_table_whose_map_cannot_be_followed_does_not_pass_for_one_that_takes_ids(saved, tensors, named):
+def test_a_table_whose_map_cannot_be_followed_is_asked_about(saved, tensors, named):
     checkpoint = opened(saved(tensors))
-    assert_warned(checkpoint, named)
+    assert assert_found(checkpoint, "refusal", named)[2:] == (WEIGHT, True)
     assert not checkpoint.key_maps
-    assert entry_named(checkpoint, WEIGHT).short_name is None
 
 
 def test_a_map_without_a_table_is_named(saved):
-    assert_warned(opened(saved({"emb.weight": ROWS, "zch._mch_sorted_raw_ids": range(8)})), "TorchRec MCH")
+    checkpoint = opened(saved({"emb.weight": ROWS, "zch._mch_sorted_raw_ids": range(8)}))
+    assert assert_found(checkpoint, "refusal", "TorchRec MCH")[2:] == ("emb.weight", True)
 
 
 def test_a_virtual_table_has_no_empty_slots_and_no_fallback(saved):
@@ -203,13 +198,13 @@ def quantised(stored, dim, last=False, alignment=1):
 def test_the_layout_is_told_from_the_rows(saved, stored, last, dim, alignment):
     rows, values = quantised(stored, dim, last, alignment)
     checkpoint = opened(saved({WEIGHT: rows}), quantised={"t": f"int{stored[-1]}:{dim}"})
-    assert checkpoint.warnings == []
+    assert checkpoint.findings == []
     assert np.array_equal(values_of(checkpoint.entries[0], in_halves), values)
 
 
 def test_rows_that_fit_two_layouts_need_one_to_be_named(saved):
     source = saved({WEIGHT: np.array([[1, 60, 1, 60, 0, 255, 2, 60, 2, 60]], np.uint8)})
-    assert_refused(source, "t=int8:6:scale-first' or .*t=int8:6:scale-last", quantised="t=int8:6")
+    assert_refused(source, "t=int8:6:scale-first or .*t=int8:6:scale-last", quantised="t=int8:6")
     assert contents(opened(source, quantised="t=int8:6:scale-last").entries[0])[0, :4].tolist() == [2, 60, 2, 60]
 
 
@@ -220,16 +215,18 @@ def test_a_wrong_width_is_refused(saved, claim):
 
 
 @pytest.mark.parametrize(("stored", "dim", "claim"), [("affine-uint8", 16, "int4:32"), ("affine-uint4", 32, "int8:16")])
-def test_wrong_bits_of_the_right_width_draw_a_warning(saved, stored, dim, claim):
-    assert_warned(opened(saved({WEIGHT: quantised(stored, dim)[0]}), quantised=claim), "do not look like")
+def test_wrong_bits_of_the_right_width_are_refused_unless_the_layout_is_named(saved, stored, dim, claim):
+    source = saved({WEIGHT: quantised(stored, dim)[0]})
+    assert_refused(source, f"they look like --quantised t=int{stored[-1]}:{dim}", quantised=claim)
+    assert opened(source, quantised=f"{claim}:scale-first").findings == []
 
 
 def test_quantised_tables_are_refused_with_their_flag(saved):
     source = CASES / "torchrec_quantised/model/model.pt"
-    assert_refused(source, "--quantised 't_user=int8:DIM'", quantised="t_item=int4:32")
-    assert_refused(source, "--quantised 't_item=int4:DIM'", quantised="t_user=int8:16")
+    assert_refused(source, "--quantised t_user=int8:DIM", quantised="t_item=int4:32")
+    assert_refused(source, "--quantised t_item=int4:DIM", quantised="t_user=int8:16")
     assert_refused(source, "saved as int4, not int8", quantised="int8:16")
-    assert_refused(saved({"w": quantised("affine32-uint8", 16, last=True)[0]}), "--quantised 'w=int8:DIM'")
+    assert_refused(saved({"w": quantised("affine32-uint8", 16, last=True)[0]}), "--quantised w=int8:DIM")
 
 
 def test_other_bytes_stay_bytes(saved):
@@ -255,7 +252,7 @@ def test_split_scales_and_biases_join_their_table(saved):
 
 def test_the_option_is_checked(saved):
     source = saved({WEIGHT: ROWS})
-    assert_warned(opened(source, quantised="t=int8:2"), "matches no uint8 matrix")
+    assert_found(opened(source, quantised="t=int8:2"), "refusal", "matches no uint8 matrix")
     for value in ("int8", "int3:8", "int8:0", "int4:8:scale32-last", "float16:8:scale-last"):
         with pytest.raises(OptionError, match="--quantised takes"):
             opened(source, quantised={"t": value})

@@ -36,7 +36,7 @@ def torch_without_a_storage(directory):
         for name in source.namelist():
             if not name.endswith("/data/1"):
                 copy.writestr(name, source.read(name))
-    return directory / "m.pt", opened(directory / "m.pt").entries[0].name
+    return directory / "m.pt", opened(directory / "m.pt").findings[0].entry
 
 
 def tensorflow_slices(directory):
@@ -65,6 +65,8 @@ def hugectr(directory):
 )
 def test_the_rest_can_be_exported(tmp_path, lmdb_url, damaged):
     source, name = damaged(tmp_path)
-    with pytest.raises(kvexport.CheckpointError, match=f"--exclude '{name}'"):
+    with pytest.raises(kvexport.CheckpointError, match=f"--exclude {name}"):
         kvexport.export(source, store=lmdb_url, model="m")
-    assert kvexport.export(source, store=lmdb_url, model="m", exclude=name).live
+    assert kvexport.export(
+        source, store=lmdb_url, model="m", exclude=name, **({"dim": "wdl1=8"} if damaged is hugectr else {})
+    ).live

@@ -55,7 +55,7 @@ def reopened(torch, model, directory, **options):
     state = {name: value.clone() if "weight_q" in name else value for name, value in model.state_dict().items()}
     torch.save(state, directory / "model.pt")
     checkpoint = opened(directory / "model.pt", **options)
-    assert checkpoint.warnings == []
+    assert checkpoint.findings == []
     return checkpoint
 
 
@@ -143,6 +143,6 @@ def test_fused_rows(torch, tmp_path, bits, half):
         rows = ops.FloatToFused8BitRowwiseQuantized(floats)
         values = ops.Fused8BitRowwiseQuantizedToFloat(rows)
     torch.save({"w": rows}, tmp_path / "model.pt")
-    assert "--quantised" in opened(tmp_path / "model.pt").warnings[0]
+    assert "--quantised" in opened(tmp_path / "model.pt").findings[0].text
     [table] = opened(tmp_path / "model.pt", quantised=f"w=int{bits}:24").entries
     np.testing.assert_allclose(values_of(table), values.numpy(), rtol=0, atol=0 if half else 5e-7)

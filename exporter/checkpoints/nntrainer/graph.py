@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from kvexport.checkpoints.columns.text import quoted
 from kvexport.checkpoints.nntrainer.ini import Description, Section, Shape
 from kvexport.checkpoints.nntrainer.layers import Weight, build
-from kvexport.checkpoints.vectors.text import quoted
 
 
 class Connection(NamedTuple):

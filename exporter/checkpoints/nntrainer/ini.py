@@ -7,9 +7,9 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from kvexport.checkpoints.columns.compression import compression_of
+from kvexport.checkpoints.columns.text import TextFile, quoted
 from kvexport.checkpoints.files import Location
-from kvexport.checkpoints.vectors.compression import compression_of
-from kvexport.checkpoints.vectors.text import TextFile, quoted
 from kvexport.errors import CheckpointError
 
 MAX_BYTES = 4 << 20
@@ -146,5 +146,5 @@ def _text(text: TextFile, errors: str | None = None) -> str:
     file = text.file
     if file.size > MAX_BYTES or compression_of(file):
         raise CheckpointError(f"{file} is not an NNTrainer ini, which is plain text of at most {MAX_BYTES} bytes")
-    with text.lines(errors=errors) as lines:
+    with text.open(errors) as lines:
         return "\n".join(line.strip() for line in lines).replace("\\\n", "")

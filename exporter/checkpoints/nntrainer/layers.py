@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
+from kvexport.checkpoints.columns.text import quoted
 from kvexport.checkpoints.nntrainer.ini import Section, Shape
-from kvexport.checkpoints.vectors.text import quoted
 
 MAX_OUTPUTS = 1 << 16
 

@@ -12,6 +12,7 @@ from kvexport.checkpoints.nntrainer.weight_file import Contents, locate
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.vectors import word2vec_binary
 from kvexport.errors import CheckpointError, OptionError, UnreachableError
+from kvexport.findings import Finding, note
 
 
 def recognise(source: Location) -> bool:
@@ -27,8 +28,8 @@ def recognise(source: Location) -> bool:
 def read(source: Location, options: ReadOptions) -> Checkpoint:
     if options.shared_weights not in (None, "first", "last"):
         raise OptionError(f"--shared-weights takes first or last, not {options.shared_weights!r}")
-    warnings: list[str] = []
-    pairs = _pairs(source, options, warnings)
+    findings: list[Finding] = []
+    pairs = _pairs(source, options, findings)
     found: dict[tuple[Location, Contents], Description] = {}
     faults = []
     for description, file in pairs:
@@ -45,10 +46,10 @@ def read(source: Location, options: ReadOptions) -> Checkpoint:
         raise CheckpointError(f"{source}: {names} describe different weights; pass one .bin, and its ini with --ini")
     [((file, contents), description)] = found.items()
     files = [*description.files, file]
-    return Checkpoint("NNTrainer model", _tensors(file, contents), files, contents.iteration, warnings)
+    return Checkpoint("NNTrainer model", _tensors(file, contents), files, contents.iteration, findings=findings)
 
 
-def _pairs(source: Location, options: ReadOptions, warnings: list[str]) -> list[tuple[Description, Location]]:
+def _pairs(source: Location, options: ReadOptions, findings: list[Finding]) -> list[tuple[Description, Location]]:
     is_weights = source.is_file() and not is_description(source) and not source.name.endswith(".ini")
     if source.is_file() and not is_weights:
         files = [source]
@@ -60,7 +61,7 @@ def _pairs(source: Location, options: ReadOptions, warnings: list[str]) -> list[
         raise CheckpointError(f"{source}: no NNTrainer .ini describes it; name one with --ini")
     descriptions = [read_description(file, options.encoding) for file in files]
     if not is_weights:
-        return [(description, _weights_of(description, warnings)) for description in descriptions]
+        return [(description, _weights_of(description, findings)) for description in descriptions]
     naming = [description for description in descriptions if source in _named_weights(description)]
     return [(description, source) for description in naming or descriptions]
 
@@ -78,7 +79,7 @@ def _named_weights(description: Description) -> list[Location]:
     return [ini.parent / name for name in names if name not in ("", ".", "..")]
 
 
-def _weights_of(description: Description, warnings: list[str]) -> Location:
+def _weights_of(description: Description, findings: list[Finding]) -> Location:
     ini = description.model.file
     if named := next((file for file in _named_weights(description) if file.is_file()), None):
         return named
@@ -88,7 +89,7 @@ def _weights_of(description: Description, warnings: list[str]) -> Location:
             f"{ini}: its save_path names no file that is there, and {len(beside)} .bin files lie beside it. "
             "Pass the .bin as the source, and this file with --ini"
         )
-    warnings.append(f"{ini}: its save_path names no file that is there, so {beside[0].name} is read")
+    findings.append(note(f"{ini}: its save_path names no file that is there, so {beside[0].name} is read"))
     return beside[0]
 
 

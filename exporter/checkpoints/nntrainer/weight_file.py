@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvexport.checkpoints.columns.text import quoted
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.nntrainer.graph import weights_in_order
 from kvexport.checkpoints.nntrainer.ini import Description, Section
 from kvexport.checkpoints.nntrainer.layers import Weight
-from kvexport.checkpoints.vectors.text import quoted
 from kvexport.dtypes import DType
 from kvexport.errors import CheckpointError
 

@@ -18,10 +18,11 @@ from kvexport.boxes import Box
 from kvexport.checkpoints.arrays import check_shape
 from kvexport.checkpoints.checkpoint import Checkpoint, Slice, Stream, Tensor
 from kvexport.checkpoints.entries import STEP_NAMES, Unreadable, checkpoint_of, is_optimizer_state, or_unreadable
-from kvexport.checkpoints.file_times import check_times
+from kvexport.checkpoints.file_times import mixed, mixed_saves, newer_files, seconds_after, time_to_copy
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.pytorch.containers import open_zip
+from kvexport.checkpoints.pytorch.plain import containers_in
 from kvexport.checkpoints.pytorch.tensors import numbers, step_in, tensors_in, torch_dtype, view_of
 from kvexport.checkpoints.pytorch.unpickler import Object, Unpickler
 from kvexport.checkpoints.shards import check_steps, shard_of
@@ -29,6 +30,7 @@ from kvexport.checkpoints.spans import Span
 from kvexport.checkpoints.views import View
 from kvexport.dtypes import DType
 from kvexport.errors import CheckpointError
+from kvexport.findings import Finding
 
 METADATA = re.compile(r"(__\d+)?\.metadata")  # Ranks that save without coordinating write one each.
 DATA = re.compile(r"__\d+_\d+\.distcp")
@@ -47,13 +49,10 @@ def read(source: Location, options: ReadOptions) -> Checkpoint:
     contents = _Contents()
     for index in indexes:
         contents.add(index)
-    warnings = check_times(contents.index_of, saved_here=contents.saved_here)
     check_steps(contents.steps)
-    if len(indexes) > 1 and None in contents.steps.values():
-        warnings.append(
-            f"{directory}: its ranks saved without coordinating and not all record a step, so nothing shows that "
-            "their files are of one save"
-        )
+    findings = [finding for index in indexes for finding in _check_times(contents, index)]
+    if len(indexes) > 1 and None in contents.steps.values():  # Then only times show that the ranks saved together.
+        findings += mixed_saves(list(contents.index_of), min(indexes, key=lambda index: index.modified or 0))
 
     found: list[Tensor | Unreadable] = []
     values: dict[str, Any] = {}
@@ -71,9 +70,22 @@ def read(source: Location, options: ReadOptions) -> Checkpoint:
             else:
                 values[name] = archive[0].root
                 found += tensors_in(archive[0], name, root_name=name)
-    checkpoint = checkpoint_of("PyTorch distributed checkpoint", found, [*indexes, *contents.index_of], _step(values))
-    checkpoint.warnings += warnings
+    files = [*indexes, *contents.index_of]
+    checkpoint = checkpoint_of("PyTorch distributed checkpoint", found, files, _step(values), findings)
+    checkpoint.containers = containers_in(values)
     return checkpoint
+
+
+def _check_times(contents: _Contents, index: Location) -> list[Finding]:
+    """A save rewrites files in place, which leaves their directory's time alone. A copy that creates them sets it."""
+    files, directory = [file for file, its in contents.index_of.items() if its == index], index.parent
+    newer = newer_files(files, index)
+    lead = max((seconds_after(file, directory) for file in newer), default=0)
+    if directory.modified is not None and abs(lead) <= time_to_copy(newer):
+        return []
+    if contents.saved_here and lead > 0 and seconds_after(index, directory) <= 0:
+        raise CheckpointError(f"{newer[0]} was rewritten after {index.name}, and other files were not: {mixed(index)}")
+    return mixed_saves(files, index)
 
 
 def _indexes(directory: Location) -> list[Location]:

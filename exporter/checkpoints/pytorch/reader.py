@@ -1,10 +1,13 @@
 """Files from torch.save, alone or as the shards of a Hugging Face model."""
 
+from dataclasses import replace
+
 from kvexport.checkpoints.checkpoint import Checkpoint
 from kvexport.checkpoints.entries import checkpoint_of
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.pytorch.containers import is_legacy, is_main_pickle, open_legacy, open_zip
+from kvexport.checkpoints.pytorch.plain import containers_in
 from kvexport.checkpoints.pytorch.tensors import step_in, tensors_in
 from kvexport.checkpoints.pytorch.unpickler import Object
 from kvexport.checkpoints.shards import ShardedFormat
@@ -32,7 +35,9 @@ def _read_file(file: Location) -> Checkpoint:
     for part in constants:
         tensors += tensors_in(part, "constants", root_name="constants")
     step = step_in(saved.root.fields()) if isinstance(saved.root, Object) else None
-    return checkpoint_of("PyTorch checkpoint", tensors, [file], step)
+    return replace(
+        checkpoint_of("PyTorch checkpoint", tensors, [file], step), containers=containers_in({"": saved.root})
+    )
 
 
 SHARDED = ShardedFormat(".bin", ("pytorch_model.bin", "adapter_model.bin", "diffusion_pytorch_model.bin"), _read_file)

@@ -15,6 +15,7 @@ from kvexport.checkpoints.checkpoint import Tensor
 from kvexport.checkpoints.entries import STEP_NAMES, Unreadable, is_optimizer_state, or_unreadable
 from kvexport.checkpoints.pytorch.containers import Saved, Storage
 from kvexport.checkpoints.pytorch.naming import find_leaves
+from kvexport.checkpoints.pytorch.plain import object_array
 from kvexport.checkpoints.pytorch.unpickler import PERSISTENT, Object
 from kvexport.checkpoints.spans import ReadAt, Span
 from kvexport.checkpoints.views import View, packed_strides
@@ -51,6 +52,14 @@ def tensors_in(saved: Saved, prefix: str, *, root_name: str) -> list[Tensor | Un
         name = leaf.name or root_name
         optimizer = leaf.optimizer or is_optimizer_state(name)
         call, code_bits = _unpacked(leaf.value)
+        if NUMPY_MAKER.fullmatch(call.maker) and call.state and call.state[-3].args[0] in ("O4", "O8"):
+            array = object_array(name, call)
+            found.append(
+                replace(array, optimizer=optimizer)
+                if isinstance(array, Tensor)
+                else array._replace(optimizer=optimizer)
+            )
+            continue
         view = or_unreadable(name, optimizer, view_of, name, call, saved)
         if isinstance(view, Unreadable):
             found.append(view._replace(optimizer=optimizer))

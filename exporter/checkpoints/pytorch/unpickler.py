@@ -24,7 +24,7 @@ LITERALS = {
 }
 CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 COSTS = dict.fromkeys(("MARK", "EMPTY_LIST", "EMPTY_SET", "EMPTY_DICT", "REDUCE", "NEWOBJ", "BINPERSID"), 5)
-DICT = "builtins.dict"
+DICT, SET = "builtins.dict", "builtins.set"
 PERSISTENT = "<persistent id>"
 
 
@@ -104,10 +104,10 @@ class Unpickler:
                 stack.append(CONSTANTS[opcode])
             case "TUPLE1" | "TUPLE2" | "TUPLE3":
                 stack.append(tuple(self._pop(int(opcode[-1]))))
-            case "EMPTY_LIST" | "EMPTY_SET":
+            case "EMPTY_LIST":
                 stack.append([])
-            case "EMPTY_DICT":
-                stack.append(Object(DICT))
+            case "EMPTY_DICT" | "EMPTY_SET":
+                stack.append(Object(DICT if opcode == "EMPTY_DICT" else SET))
             case "APPEND":
                 self._append(self._pop(1))
             case "SETITEM":
@@ -145,7 +145,7 @@ class Unpickler:
             case "TUPLE":
                 self._stack.append(tuple(marked))
             case "LIST" | "FROZENSET":
-                self._stack.append(marked)
+                self._stack.append(marked if opcode == "LIST" else Object(SET, (marked,)))
             case "APPENDS" | "ADDITEMS":
                 self._append(marked)
             case "SETITEMS":

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 from kvexport.checkpoints.checkpoint import Checkpoint, Increment, SavedEntry
 from kvexport.checkpoints.entries import Unreadable
 from kvexport.checkpoints.files import Location
@@ -14,18 +12,19 @@ from kvexport.checkpoints.tensorflow.contents import Contents
 from kvexport.checkpoints.tensorflow.deeprec_deltas import DELTA, DELTA_DIRECTORY, patch_variables
 from kvexport.checkpoints.tensorflow.locate import step_of
 from kvexport.errors import CheckpointError
+from kvexport.findings import Finding, note
 
 
-def assemble(prefix: Location, delta: Location | None, options: ReadOptions, warnings: list[str]) -> Checkpoint:
+def assemble(prefix: Location, delta: Location | None, options: ReadOptions, findings: list[Finding]) -> Checkpoint:
     """The checkpoint at `prefix`, with DeepRec's incremental checkpoint `delta` laid over it."""
-    full, changes = _open(prefix, warnings), _open(delta, warnings) if delta else None
+    full, changes = _open(prefix, findings), _open(delta, findings) if delta else None
     if any(DELTA in name for name in full.variables):
         raise CheckpointError(
             f"{prefix} is an incremental checkpoint, which holds only changes. Put it in {DELTA_DIRECTORY}/ beside "
             "its full checkpoint, and pass their directory"
         )
     changed = changes.variables if changes else {}
-    contents = Contents(prefix, options, full.variables | changed, list(full.files), warnings)
+    contents = Contents(prefix, options, full.variables | changed, list(full.files), findings)
     step = step_of(delta or prefix)
     own_names = names.own_names(contents.variables.pop(names.OBJECT_GRAPH, None))
     tf2_state = names.tf2_optimizer_state(contents.variables)
@@ -40,7 +39,8 @@ def assemble(prefix: Location, delta: Location | None, options: ReadOptions, war
         contents.unreadable.append(Unreadable.from_error(tensor.name, damaged[tensor.name], tensor.optimizer))
     tensors = [tensor for tensor in tensors if tensor.name not in damaged]
     entries: list[SavedEntry] = [*deeprec_tables, *tfra_tables, *lookup_tables, *tensors]
-    _check_names(full.index, [item.name for item in contents.unreadable] + [entry.name for entry in entries])
+    if not (entries or contents.unreadable):
+        raise CheckpointError(f"{full.index}: nothing to export, as the checkpoint has no variables")
 
     kind = "DeepRec" if deeprec_tables or delta else "TensorFlow with TFRA" if tfra_tables else "TensorFlow"
     checkpoint = contents.checkpoint(f"{kind} checkpoint", entries, step)
@@ -54,15 +54,7 @@ def assemble(prefix: Location, delta: Location | None, options: ReadOptions, war
     return checkpoint
 
 
-def _open(prefix: Location, warnings: list[str]) -> Bundle:
+def _open(prefix: Location, findings: list[Finding]) -> Bundle:
     bundle = Bundle(prefix)
-    warnings += (f"{name!r} is left out: it is {kind}, not an array" for name, kind in bundle.unreadable.items())
+    findings += (note(f"{name!r} is left out: it is {kind}, not an array") for name, kind in bundle.unreadable.items())
     return bundle
-
-
-def _check_names(index: Location, taken: list[str]) -> None:
-    if not taken:
-        raise CheckpointError(f"{index}: nothing to export, as the checkpoint has no variables")
-    [(name, uses)] = Counter(taken).most_common(1)
-    if uses > 1:
-        raise CheckpointError(f"{index}: {uses} tables or tensors would be named {name!r}. Rename one in the model")

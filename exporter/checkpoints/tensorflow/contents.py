@@ -14,6 +14,7 @@ from kvexport.checkpoints.tensorflow.bundle import Variable
 from kvexport.checkpoints.tensorflow.columns import Column, why_not_a_table, width_of
 from kvexport.dtypes import DType, KeyType, key_type_of
 from kvexport.errors import CheckpointError
+from kvexport.findings import Finding
 
 Pair = tuple[Column, Column]  # Keys and values.
 
@@ -24,7 +25,7 @@ class Contents:
     options: ReadOptions
     variables: dict[str, Variable]  # Those that no table has taken yet.
     files: list[Location]
-    warnings: list[str]
+    findings: list[Finding]
     dropped_rows: dict[str, int] = field(default_factory=dict)
     unreadable: list[Unreadable] = field(default_factory=list)
 
@@ -37,8 +38,8 @@ class Contents:
             self.unreadable.append(Unreadable.from_error(table, error, optimizer))
 
     def checkpoint(self, format: str, entries: Sequence[SavedEntry], step: int | None) -> Checkpoint:
-        found = checkpoint_of(format, [*self.unreadable, *entries], self.files, step)
-        return replace(found, warnings=self.warnings + found.warnings, dropped_rows=self.dropped_rows)
+        found = checkpoint_of(format, [*self.unreadable, *entries], self.files, step, self.findings)
+        return replace(found, dropped_rows=self.dropped_rows)
 
     def stems(self, suffix: str) -> list[str]:
         return [name.removesuffix(suffix) for name in self.variables if name.endswith(suffix)]

@@ -18,6 +18,7 @@ from kvexport.checkpoints.tensorflow.deeprec_rows import FREQS, VERSIONS, Evicti
 from kvexport.checkpoints.tensorflow.deeprec_ssd import attach_side_files, refuse_slot
 from kvexport.checkpoints.tensorflow.names import split_part, tf1_optimizer_state
 from kvexport.errors import CheckpointError
+from kvexport.findings import hold
 
 # Keys that were seen too rarely to be given a vector, and where each bucket of keys begins.
 BOOKKEEPING = (
@@ -60,7 +61,7 @@ def tables(contents: Contents, step: int | None) -> tuple[list[Table], list[Tabl
         for name, group in groups.items()
     }
     widths = {name: (width_of(table.shards[0].values),) for name, table in rows.items() if name not in hash_slots}
-    slots = {name: name.rpartition("/")[0] for name in tf1_optimizer_state(widths, contents.warnings)} | hash_slots
+    slots = {name: name.rpartition("/")[0] for name in tf1_optimizer_state(widths, contents.findings)} | hash_slots
     for slot, primary in slots.items():
         rows[slot].primary = rows.get(primary)
     merged = {}
@@ -81,10 +82,8 @@ def _table(contents: Contents, rows: TableRows, *, optimizer: bool) -> Table:
     elif any(scaled):
         raise CheckpointError(f"{contents.prefix}: some parts of table {rows.name!r} lack their int8_scale")
     elif dtype == np.int8:
-        contents.warnings.append(
-            f"table {rows.name!r} holds int8 values whose scale is not under DeepRec's usual name, so they are "
-            "served as they are. Multiply them by the scale tensor"
-        )
+        text = f"table {rows.name!r} holds int8 values whose scale is not under DeepRec's usual name"
+        contents.findings.append(hold(f"{text}, so callers would have to apply it. Export it unquantised", rows.name))
     streams = rows.streams(shards)
     if rows.primary and any(shard.cold for shard in rows.primary.shards):
         streams = [refuse_slot(contents, rows.name)]

@@ -1,4 +1,4 @@
-"""A SavedModel's graph, seen as if every function were written out where it is called."""
+"""A saved graph, seen as if every function were written out where it is called."""
 
 from __future__ import annotations
 
@@ -10,12 +10,27 @@ from typing import Any
 
 import numpy as np
 
+from kvexport.checkpoints.files import Location
+from kvexport.checkpoints.lookup_layers import NotFollowed
 from kvexport.checkpoints.tensorflow import protos
-from kvexport.checkpoints.vocabularies.layers import NotFollowed
+from kvexport.checkpoints.tensorflow.locate import SAVED_MODEL, suffixed
 from kvexport.dtypes import Array
 
 CALLS = ("StatefulPartitionedCall", "PartitionedCall")
+GATHERS = ("ResourceGather", "GatherV2")
 INT32, STRING, INT64 = 3, 7, 9
+MAX_GRAPH_BYTES = 2 << 30  # Protobuf's own limit.
+
+
+def graph_file(prefix: Location) -> Location:
+    """Where a checkpoint's graph is, if it was saved with one."""
+    return prefix.parent.parent / SAVED_MODEL if prefix.name == "variables" else suffixed(prefix, ".meta")
+
+
+def meta_graphs_in(file: Location) -> Sequence[Any]:
+    kind = "SavedModel" if file.name == SAVED_MODEL else "MetaGraph"
+    message = protos.parse(kind, file.read_all(MAX_GRAPH_BYTES), f"{file}: the graph")
+    return list(message.meta_graphs) if kind == "SavedModel" else [message]
 
 
 class Body:

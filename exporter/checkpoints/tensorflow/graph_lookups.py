@@ -8,37 +8,36 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvexport.checkpoints.checkpoint import BLOCK_BYTES, Checkpoint, Tensor
+from kvexport.checkpoints.columns.text import TextFile
+from kvexport.checkpoints.entries import not_followed
 from kvexport.checkpoints.files import Location
+from kvexport.checkpoints.lookup_layers import Feed, Mapper, NotFollowed, add_key_maps, lines_of, numbered
 from kvexport.checkpoints.tensorflow import protos
-from kvexport.checkpoints.tensorflow.graph import Body, Op
+from kvexport.checkpoints.tensorflow.graph import GATHERS, Body, Op, graph_file, meta_graphs_in
 from kvexport.checkpoints.tensorflow.graph_mappers import FIND, HASHES, Recognised, origins
 from kvexport.checkpoints.tensorflow.locate import SAVED_MODEL
-from kvexport.checkpoints.vocabularies.ids import IdRows, Ids, numbered
-from kvexport.checkpoints.vocabularies.layers import Feed, Mapper, NotFollowed, add_key_maps, not_followed
-from kvexport.checkpoints.vocabularies.lines import lines_of, open_text
+from kvexport.checkpoints.vocabularies.ids import IdRows, Ids
 from kvexport.errors import CheckpointError
 
-MAX_GRAPH_BYTES = 2 << 30  # Protobuf's own limit.
-GATHERS = ("ResourceGather", "GatherV2")
 MAPPING_OPS = (FIND, *HASHES, "StringToHashBucket", "SparseCross", "SparseCrossHashed", "RaggedCross", "Bucketize")
 TEXT_OPS = ("StringLower", "StaticRegexReplace", "StringSplitV2", "UnicodeDecode", "StringNGrams")
 WHOLE_LINE, LINE_NUMBER = -2, -1
 
 
-def add_lookups(checkpoint: Checkpoint, directory: Location) -> None:
-    """Adds the key maps, and warns of mappings that cannot be followed."""
-    file = directory / SAVED_MODEL
+def add_lookups(checkpoint: Checkpoint, prefix: Location) -> None:
+    """Adds the key maps, and asks about mappings that cannot be followed."""
+    file = graph_file(prefix)
     if not file.is_file() or not _mentions_a_mapping(file):
         return
     checkpoint.files = list(dict.fromkeys([*checkpoint.files, file]))
-    meta_graphs = protos.parse("SavedModel", file.read_all(MAX_GRAPH_BYTES), f"{file}: the graph").meta_graphs
+    meta_graphs = meta_graphs_in(file)
     try:
-        feeds = [feed for graph in meta_graphs[:1] for feed in SavedModel(graph, directory, checkpoint).feeds()]
+        feeds = [feed for graph in meta_graphs[:1] for feed in SavedModel(graph, file.parent, checkpoint).feeds()]
     except CheckpointError:
         raise
     except (LookupError, ValueError, NotFollowed, RecursionError) as error:
         reason = f"the graph is laid out in a way that kvexport does not know ({error!r:.100})"
-        checkpoint.warnings.append(not_followed(f"A lookup or a hash in {file}", "an embedding", reason))
+        not_followed(checkpoint, f"A lookup or a hash in {file}", reason)
     else:
         add_key_maps(checkpoint, feeds)
 
@@ -74,34 +73,32 @@ class SavedModel:
         # Of the scopes in which a table is used, the first to be opened has the layer's name.
         for origin, mapping, embedding, matrix in sorted(found, key=lambda item: _opening_order(item[1])):
             try:
-                yield Feed(self._mapper(origin, embedding, "_1" if numbered_from_1 else ""), embedding, matrix)
+                yield Feed(self._mapper(origin, matrix, "_1" if numbered_from_1 else ""), embedding, matrix)
             except NotFollowed as reason:
-                self._warn(mapping, embedding, reason, matrix)
-        self._warn_of_uncalled()
+                self._ask(mapping, reason, matrix)
+        self._ask_about_uncalled()
 
-    def _warn_of_uncalled(self) -> None:
+    def _ask_about_uncalled(self) -> None:
         kinds = {protos.text(node.op) for function in self._body.functions.values() for node in function.nodes}
         uncalled = {kind for kind in kinds if not self._ops[kind]}
         if uncalled.intersection(GATHERS) and (mappings := uncalled.intersection(MAPPING_OPS)):
             reason = "no signature of the model uses it; save the model with one that does"
-            self._checkpoint.warnings.append(not_followed(f"An op {min(mappings)}", "an embedding", reason))
+            not_followed(self._checkpoint, f"An op {min(mappings)}", reason)
 
-    def _warn(self, mapping: Op, embedding: str, reason: object, matrix: Tensor | None = None) -> None:
-        warning = not_followed(f"The op {'/'.join((*mapping.scope, mapping.kind))}", repr(embedding), reason, matrix)
-        if warning not in self._checkpoint.warnings:
-            self._checkpoint.warnings.append(warning)
+    def _ask(self, mapping: Op, reason: object, matrix: Tensor) -> None:
+        not_followed(self._checkpoint, f"The op {'/'.join((*mapping.scope, mapping.kind))}", reason, matrix)
 
-    def _mapper(self, origin: Op, embedding: str, suffix: str) -> Mapper:
+    def _mapper(self, origin: Op, matrix: Tensor, suffix: str) -> Mapper:
         found = Recognised(origin)
         scope, before = found.scope, list(self._ancestors(found.ids))
         if not scope:
-            raise NotFollowed("it belongs to no Keras layer; pass --keys")
+            raise NotFollowed("it belongs to no Keras layer")
         around = scope[:-1] if len(scope) > 2 else scope
         if any(op.kind in TEXT_OPS and op.scope[: len(around)] == around for op in before):
             raise NotFollowed("it splits or rewrites text first, as TextVectorization does")
         layer = scope[-1].removesuffix(suffix)
         if earlier := next((op for op in before if op.kind in MAPPING_OPS), None):
-            self._warn(earlier, embedding, f"{layer!r} changes the numbers between them")
+            self._ask(earlier, f"{layer!r} changes the numbers between them", matrix)
         mapper = found.mapper(layer, self._ids)
         table = found.heart.input(0) if mapper.ids else layer
         return self._mappers.setdefault((table, found.mask, mapper.key_type, mapper.fallback), mapper)
@@ -151,13 +148,13 @@ class SavedModel:
             path = next((op.input(1) for op in self._ops["AssignVariableOp"] if op.input(0) == path.input(0)), path)
         file = self._directory / f"assets/{protos.text(self._assets.get(path.name, b''))}"
         if not file.is_file() or initialise.attribute("vocab_size").integer > 0:
-            raise NotFollowed("its vocabulary is not one whole file in assets/; copy all of the model, or pass --keys")
+            raise NotFollowed("its vocabulary is not one whole file in assets/; copy all of the model")
         self._checkpoint.files = list(dict.fromkeys([*self._checkpoint.files, file]))
 
         def read() -> Iterator[IdRows]:
-            with open_text(file, None, newline="") as text:  # TensorFlow drops carriage returns wherever they are.
-                blocks = ([line.replace(b"\r", b"") for line in block] for block in lines_of(text, str(file)))
-                yield from numbered(blocks, initialise.attribute("offset").integer)
+            with TextFile(file).open(newline="") as text:  # TensorFlow drops carriage returns wherever they are.
+                lines = (line.replace(b"\r", b"") for line in lines_of(text, file))
+                yield from numbered(lines, initialise.attribute("offset").integer)
 
         return Ids(str(file), read, listed=False)
 

@@ -11,9 +11,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from kvexport.checkpoints.lookup_layers import Mapper, NotFollowed, unsigned_salt, with_mask
 from kvexport.checkpoints.tensorflow.graph import INT32, INT64, STRING, Op
 from kvexport.checkpoints.vocabularies.ids import Ids
-from kvexport.checkpoints.vocabularies.layers import Mapper, NotFollowed, unsigned_salt, with_mask
 from kvexport.dtypes import KeyType
 from kvexport.format.fallbacks import Fallback, FixedRow, HashedRows, RemainderRows
 

@@ -6,6 +6,7 @@ import re
 
 from kvexport.checkpoints.files import Location
 from kvexport.errors import CheckpointError
+from kvexport.findings import Finding, note
 
 TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 FOOTER_BYTES = 48
@@ -75,20 +76,20 @@ def why_unreadable(source: Location) -> str | None:
     return None
 
 
-def newest_in(directory: Location, warnings: list[str]) -> Location:
+def newest_in(directory: Location, findings: list[Finding]) -> Location:
     """The checkpoint that the state file names, as TensorFlow would choose; else the one of the highest step."""
     prefixes = prefixes_in(directory)
     indexed = [prefix for prefix in prefixes if suffixed(prefix, ".index").is_file()] or prefixes
-    stated = stated_prefix(directory)
+    state, stated = directory / STATE_FILE, stated_prefix(directory)
     if stated is not None and stated in prefixes:
         if later := later_than(stated):
-            warnings.append(f"{directory / STATE_FILE} names {stated.name}, so the later {later[-1].name} is not read")
+            findings.append(note(f"{state} names {stated.name}, so the later {later[-1].name} is not read"))
         return stated
     if len({_series(prefix) for prefix in indexed}) > 1:
         names = ", ".join(prefix.name for prefix in indexed[-10:])
         raise CheckpointError(f"{directory} holds several checkpoints ({names}); pass the prefix of one")
-    if (directory / STATE_FILE).is_file():
-        warnings.append(f"{directory / STATE_FILE} names no checkpoint that is there; reading {indexed[-1].name}")
+    if state.is_file():
+        findings.append(note(f"{state} names no checkpoint that is there; reading {indexed[-1].name}"))
     return indexed[-1]
 
 

@@ -15,6 +15,7 @@ from kvexport.checkpoints.tensorflow.contents import Contents, Pair, common_layo
 from kvexport.checkpoints.tensorflow.names import ATTRIBUTES, split_part
 from kvexport.dtypes import STRING, Array
 from kvexport.errors import CheckpointError
+from kvexport.findings import note
 from kvexport.rules import parse_rules, rule_for
 
 Key = int | bytes
@@ -27,7 +28,7 @@ def tables(contents: Contents, tf2_state: Collection[str]) -> list[Table]:
     for stem in contents.stems("-keys"):
         name = split_part(stem.removesuffix(f"{ATTRIBUTES}table"))[0]
         if reason := contents.why_no_table(stem):
-            contents.warnings.append(f"table {name!r} is kept as the tensors that it was saved as, because {reason}")
+            contents.findings.append(note(f"table {name!r} is kept as the tensors that it was saved as, as {reason}"))
         else:
             groups[name].append(contents.take_pair(stem))
     found = []
@@ -64,22 +65,14 @@ def _markers(contents: Contents, name: str, keys: Column) -> set[Key]:
         return stated  # They fit this table, which spares a search through all of it.
 
     repeats = _repeats(keys, most=len(flags))
-    shown = " and ".join(map(repr, sorted(repeats - stated)))
     if len(repeats) > len(flags) or not (repeats or stated):
         raise CheckpointError(
             f"{keys.file}: cannot tell the empty and deleted keys of DenseHashTable {name!r}, because "
             f"{'more than two keys repeat' if repeats else 'no key repeats'}. Pass --empty-key and --deleted-key"
         )
-    if shown:
-        contents.warnings.append(
-            f"table {name!r}: the checkpoint does not name a DenseHashTable's empty and deleted keys; leaving out "
-            f"{shown} for repeating. State them with --empty-key and --deleted-key"
-        )
-    if len(repeats | stated) < len(flags):
-        contents.warnings.append(
-            f"table {name!r}: if just one key was removed, its row is exported under the deleted key. "
-            "--deleted-key leaves it out"
-        )
+    if len(repeats | stated) < len(flags):  # The table's own lookup refuses that key, so it is no id of the model's.
+        text = f"table {name!r}: if just one key was removed, its row is exported under the deleted key"
+        contents.findings.append(note(f"{text}. --deleted-key leaves it out", name))
     return repeats | stated
 
 

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from kvexport.checkpoints.tensorflow import protos
 from kvexport.checkpoints.tensorflow.bundle import Variable
 from kvexport.dtypes import STRING
+from kvexport.findings import Finding, note
 
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 ATTRIBUTES = "/.ATTRIBUTES/"
@@ -42,7 +43,7 @@ def owner_of(name: str, names: Collection[str]) -> str | None:
     return next((owner for start in starts if (owner := "/".join(path[start:])) in names), None)
 
 
-def tf1_optimizer_state(shapes: Mapping[str, tuple[int, ...]], warnings: list[str]) -> set[str]:
+def tf1_optimizer_state(shapes: Mapping[str, tuple[int, ...]], findings: list[Finding]) -> set[str]:
     """Nothing marks it, so go by the optimizers' names, and by slots being named and shaped after their variable."""
     known = {name for name in shapes if _TF1_STATE.search(name)}
     guessed = [
@@ -53,10 +54,8 @@ def tf1_optimizer_state(shapes: Mapping[str, tuple[int, ...]], warnings: list[st
         and not _AVERAGE.search(name.rpartition("/")[2])
     ]
     if guessed:
-        warnings.append(
-            f"{listed(guessed)}: taken for optimizer state, being named and shaped after another variable. "
-            "--with-optimizer exports it"
-        )
+        why = "being named and shaped after another variable. --with-optimizer exports it"
+        findings.append(note(f"{listed(guessed)}: taken for optimizer state, {why}"))
     return known.union(guessed)
 
 

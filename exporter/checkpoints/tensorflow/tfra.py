@@ -16,14 +16,15 @@ from kvexport.checkpoints.tensorflow import protos
 from kvexport.checkpoints.tensorflow.bundle import DTYPES, Bundle
 from kvexport.checkpoints.tensorflow.columns import keyed_stream, rows_of
 from kvexport.checkpoints.tensorflow.contents import Contents, Pair, common_layout
-from kvexport.checkpoints.tensorflow.locate import SAVED_MODEL, later_than, prefixes_in, step_of, suffixed
+from kvexport.checkpoints.tensorflow.graph import graph_file, meta_graphs_in
+from kvexport.checkpoints.tensorflow.locate import later_than, prefixes_in, step_of
 from kvexport.checkpoints.tensorflow.names import OPTIMIZER, VALUE, tf2_optimizer_state
 from kvexport.checkpoints.tensorflow.tfra_files import ShardFiles, find_tables
 from kvexport.checkpoints.tensorflow.tfra_layout import Layout, open_shards
 from kvexport.dtypes import name_of
 from kvexport.errors import CheckpointError
+from kvexport.findings import hold
 
-MAX_GRAPH_BYTES = 2 << 30  # Protobuf's own limit.
 DIRECTORY = "TFRADynamicEmbedding"
 MARKER = "-shard_upsert_restore"  # In the bundle, in place of a shard that is in files.
 SHARD_COUNT = "-prev_global_shard_num"
@@ -107,10 +108,8 @@ def _variables(contents: Contents, stems: list[str], suffix: str, tf2_state: Col
 def _take_shards(contents: Contents, name: str, variable: _Variable) -> list[Pair]:
     pairs = [contents.take_pair(stem) for stem in variable.stems.values()]
     if all(rows_of(keys) == 1 for keys, _ in pairs):
-        contents.warnings.append(
-            f"table {name!r} has one row in each shard. If it lives in TFRA's Redis backend, those rows are "
-            "placeholders: save it with table_store_mode 0"
-        )
+        text = f"table {name!r} has one row in each shard, like the placeholders that TFRA's Redis backend saves"
+        contents.findings.append(hold(f"{text}. If it lives there, save it with table_store_mode 0", name))
     return pairs
 
 
@@ -157,21 +156,18 @@ def _open_files(
         elif name.rpartition("_")[2] in RESTRICTIONS and marked.get(name, _Variable()).leaf in RESTRICTIONS:
             layout = layout.otherwise(Layout(None, "int32", 1))
         with contents.setting_aside(name, optimizer=_is_slot(name, marked, in_files)):
-            pairs[name] = open_shards(name, shards, layout, contents.options, contents.warnings)
+            pairs[name] = open_shards(name, shards, layout, contents.options, contents.findings)
         contents.files += (file for shard in shards for file in shard)
     return pairs
 
 
 def _layouts_in_graph(contents: Contents) -> dict[str, Layout]:
-    prefix = contents.prefix
-    file = prefix.parent.parent / SAVED_MODEL if prefix.name == "variables" else suffixed(prefix, ".meta")
+    file = graph_file(contents.prefix)
     if not file.is_file():
         return {}
     contents.files.append(file)
-    kind = "SavedModel" if file.name == SAVED_MODEL else "MetaGraph"
-    message = protos.parse(kind, file.read_all(MAX_GRAPH_BYTES), f"{file}: the graph")
     layouts = {}
-    for meta_graph in message.meta_graphs if kind == "SavedModel" else [message]:
+    for meta_graph in meta_graphs_in(file):
         for node in meta_graph.graph.nodes:
             if node.op.endswith(b"TableOfTensors") and (match := _TF1_SHARD.fullmatch(protos.text(node.name))):
                 attributes = {attribute.name: attribute.value for attribute in node.attributes}

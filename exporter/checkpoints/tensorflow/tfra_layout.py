@@ -15,6 +15,7 @@ from kvexport.checkpoints.tensorflow.columns import STRING_OVERHEAD, Column
 from kvexport.checkpoints.tensorflow.tfra_files import ShardFiles
 from kvexport.dtypes import STRING, Array, DType, dtype_named, name_of
 from kvexport.errors import CheckpointError
+from kvexport.findings import Finding, refusal, to_paste
 from kvexport.rules import stated
 
 KEY_BYTES = {"int64": 8, "int32": 4, "string": 24}
@@ -39,9 +40,9 @@ class Layout(NamedTuple):
 
 
 def open_shards(
-    table: str, shards: Sequence[ShardFiles], recorded: Layout, options: ReadOptions, warnings: list[str]
+    table: str, shards: Sequence[ShardFiles], recorded: Layout, options: ReadOptions, findings: list[Finding]
 ) -> list[tuple[Column, Column]]:
-    """Keys and values, by what is recorded, else by the options, else by the sizes and TFRA's defaults."""
+    """Keys and values, by what is recorded, else by the options, else by the sizes. What is left open is asked."""
     flags = Layout(
         stated(options.key_dtype, "--key-dtype", table, choices=KEY_BYTES),
         stated(options.value_dtype, "--value-dtype", table, choices=VALUE_DTYPES),
@@ -50,7 +51,8 @@ def open_shards(
     known = recorded.otherwise(flags)
     largest = max(shards, key=lambda shard: shard.keys.size)
     value_dtype = known.value_dtype or "float32"
-    key_dtype = known.key_dtype or _key_dtype_by_size(largest, known) or _key_dtype_by_look(largest.keys)
+    told = known.key_dtype or _key_dtype_by_size(largest, known)
+    key_dtype, *others = [told] if told else _key_dtypes_by_look(largest)
     if key_dtype not in KEY_BYTES or value_dtype not in VALUE_DTYPES:
         raise CheckpointError(
             f"{largest.values}: table {table!r} has {key_dtype} keys and {value_dtype} values, which TFRA does not "
@@ -59,11 +61,16 @@ def open_shards(
     dtype, rows = dtype_named(value_dtype), largest.keys.size // KEY_BYTES[key_dtype]
     dim = known.dim or max(1, largest.values.size // max(1, rows * dtype.itemsize))
     pairs = [_open(shard, key_dtype, dtype, dim) for shard in shards]
-    if not known.value_dtype or not (known.key_dtype or known.dim):
-        warnings.append(
-            f"table {table!r}: TFRA's files do not record their types; assuming {key_dtype} keys and rows of {dim} "
-            f"{value_dtype}. State them with --key-dtype, --value-dtype and --dim"
+    unknown = f"{largest.values}: TFRA's files of table {table!r} do not record the type of its"
+    if not known.value_dtype:
+        choices = " or ".join(
+            f"{to_paste('--value-dtype', f'{table}={name}')} for rows of {width}"
+            for name, width in (("float32", dim), ("float16", 2 * dim), ("bfloat16", 2 * dim))
         )
+        findings.append(refusal(f"{unknown} values. Pass {choices}, or another type", table))
+    if others:
+        choices = " or ".join(to_paste("--key-dtype", f"{table}={name}") for name in (key_dtype, *others))
+        findings.append(refusal(f"{unknown} keys, and they fit two. Pass {choices}", table))
     return pairs
 
 
@@ -74,17 +81,29 @@ def _key_dtype_by_size(shard: ShardFiles, known: Layout) -> str | None:
     return next((name for name, size in KEY_BYTES.items() if rows * size == shard.keys.size), None)
 
 
-def _key_dtype_by_look(file: Location) -> str:
-    """Strings if the first keys all have a string object's form, which integers hardly have; else the default."""
+def _key_dtypes_by_look(shard: ShardFiles) -> list[str]:
+    """Keys do not repeat, so where every other 32-bit word often does, it is the upper half of a 64-bit key."""
+    file = shard.keys
+    if _look_like_strings(file):
+        return ["string"]
+    if file.size % KEY_BYTES["int64"] or not file.size or shard.values.size % (file.size // KEY_BYTES["int32"]):
+        return ["int64"]
+    keys = np.unique(np.frombuffer(file.head(SAMPLE_KEYS * KEY_BYTES["int64"]), "<i8"))
+    repeats = np.unique(keys >> 32, return_counts=True)[1].max()
+    return ["int64"] if repeats >= max(2, len(keys) // 16) else ["int64", "int32"]
+
+
+def _look_like_strings(file: Location) -> bool:
+    """Whether the first keys all have a string object's form, which integers hardly have."""
     size = KEY_BYTES["string"]
     if file.size % size:
-        return "int64"
+        return False
     records = np.frombuffer(file.head(SAMPLE_KEYS * size), np.uint8).reshape(-1, size)
     kind, length = records[:, 0] & STRING_KIND, records[:, 0] >> 2
     inline = (kind == INLINE) & (length <= MAX_INLINE) & ((records[:, 1:] == 0).argmax(axis=1) == length)
     tagged_size, capacity, address = records.view(np.uint64).T
     on_heap = (kind == ON_HEAP) & (tagged_size >> 2 <= capacity) & (capacity % 16 == 15) & (address >> 32 > 0)
-    return "string" if (inline | on_heap).all() and records[:, 0].any() else "int64"
+    return bool((inline | on_heap).all() and records[:, 0].any())
 
 
 def _open(shard: ShardFiles, key_dtype: str, dtype: DType, dim: int) -> tuple[Column, Column]:

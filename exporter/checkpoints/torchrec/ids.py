@@ -17,6 +17,8 @@ from kvexport.format.fallbacks import BucketHash, Fallback, FixedRow, ShardRows
 
 MCH_EMPTY = MCH_INPUT_HASH_SIZE = 2**63 - 1
 MPZCH_EMPTY = -1
+# The buffers that hold an id for each slot, by the last part of their names, with the value of a slot that is free.
+EMPTY_SLOTS = {"_mch_sorted_raw_ids": MCH_EMPTY, "_hash_zch_identities": MPZCH_EMPTY, "weight_id": None}
 MAX_SEGMENTS = 1 << 16
 MAX_BUCKETS_TRIED = 1 << 16
 TELLING_IDS = 32
@@ -111,10 +113,13 @@ def _mpzch(weight: Tensor, buffers: Buffers, input_hash_size: int) -> Ids:
     # A full table also fits one bucket, but many ids do not fit several by chance.
     if len(fitting) == 1 or (fitting and not len(seen.empty) and len(seen.ids) >= TELLING_IDS):
         return found._replace(fallback=fitting[-1])
+    if fitting:
+        return found._replace(doubt="its number of buckets is not saved, and its ids do not tell")
     if not saved:
         return found._replace(
-            doubt="its number of buckets is not saved, and its ids do not tell. If it was trained with "
-            "inference_dispatch_div_train_world_size, the saved ids are not the model's either"
+            vocabulary=None,
+            doubt="its ids fit no number of buckets. With inference_dispatch_div_train_world_size they are not the "
+            "model's ids; otherwise give its --input-hash-size",
         )
     if (np.diff(seen.ids % saved[0]) >= 0).all() and not input_hash_size:
         return found._replace(doubt="its ids do not lie where they hash to, as with opt-in or with uneven buckets")

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvexport.checkpoints.checkpoint import EntryWarning, Quantised, Slice, Tensor
+from kvexport.checkpoints.checkpoint import Quantised, Slice, Tensor
 from kvexport.checkpoints.torchrec.rows import joint_stream, read_rows, sample
 from kvexport.dtypes import Array
 from kvexport.errors import CheckpointError, OptionError
+from kvexport.findings import to_paste
 from kvexport.format.encodings import AFFINE, Affine
 
 LAYOUTS = ("scale-first", "scale-last", "scale32-last")
@@ -108,7 +109,7 @@ def looks_quantised(matrix: Tensor) -> bool:
     )
 
 
-def from_whole_rows(matrix: Tensor, claim: Claim | None, warnings: list[str]) -> Tensor:
+def from_whole_rows(matrix: Tensor, claim: Claim | None) -> Tensor:
     if claim is None:
         raise _needs_flag(matrix)
     if claim.dtype:
@@ -127,12 +128,13 @@ def from_whole_rows(matrix: Tensor, claim: Claim | None, warnings: list[str]) ->
         choices = " or ".join(_flag(matrix, str(reading)) for reading in readings)
         raise CheckpointError(f"its rows fit several layouts, and TorchRec's is scale-first; pass {choices}")
     reading = readings[0]
-    warnings += _doubts(matrix, reading, rows)
+    if not claim.layout:
+        _require_likely(matrix, reading, rows)
     stream = joint_stream([matrix], lambda first, rows: Slice((first, 0), reading.packed(rows)))
     return replace(_described(matrix, reading), streams=[stream])
 
 
-def from_split_rows(codes: Tensor, scales: Tensor, biases: Tensor, claim: Claim | None, warnings: list[str]) -> Tensor:
+def from_split_rows(codes: Tensor, scales: Tensor, biases: Tensor, claim: Claim | None) -> Tensor:
     count, width = codes.shape
     for part in (scales, biases):
         if (part.dtype.name, part.shape) not in (("float16", (count, 1)), ("uint8", (count, 2))):
@@ -150,7 +152,8 @@ def from_split_rows(codes: Tensor, scales: Tensor, biases: Tensor, claim: Claim 
     rows = joined(0, *(read_rows(part, 0, min(count, RUNS * RUN_ROWS)) for part in parts)).values
     if not (claim or codes.code_bits or reading.fills_codes(rows)):  # Only torch.save marks narrower codes.
         raise _needs_flag(codes)
-    warnings += _doubts(codes, reading, rows)
+    if not (claim and claim.layout):
+        _require_likely(codes, reading, rows)
     return replace(_described(codes, reading), streams=[joint_stream(parts, joined)])
 
 
@@ -169,16 +172,18 @@ def _described(matrix: Tensor, reading: Reading) -> Tensor:
     return replace(matrix, shape=shape, embedding=True, quantised=Quantised(reading.stored, reading.dim))
 
 
-def _doubts(matrix: Tensor, reading: Reading, rows: Array) -> list[str]:
+def _require_likely(matrix: Tensor, reading: Reading, rows: Array) -> None:
     """Wider codes fill narrower ones too, so the widest that the rows fill are the likeliest."""
     if matrix.code_bits or not reading.encoding.codes(reading.packed(rows), reading.dim).any():
-        return []
+        return
     widths = (8,) if reading.layout == "scale32-last" else (8, 4, 2)
     others = (replace(reading, bits=bits, dim=-(-reading.dim * reading.bits // bits)) for bits in widths)
-    if next((other.bits for other in others if other.fills_codes(rows)), None) == reading.bits:
-        return []
-    doubt = f"the codes of {matrix.name!r} do not look like int{reading.bits}; check --quantised against the model"
-    return [EntryWarning.about(matrix.name, doubt)]
+    likeliest = next((other for other in others if other.fills_codes(rows)), None)
+    if likeliest is None or likeliest.bits != reading.bits:
+        other = f"they look like {_flag(matrix, str(likeliest))}" if likeliest else "check it against the model"
+        raise CheckpointError(
+            f"its codes do not look like int{reading.bits}: {other}. If they are, pass {_flag(matrix, str(reading))}"
+        )
 
 
 def _require_bits(matrix: Tensor, bits: int) -> None:
@@ -203,7 +208,7 @@ def _misfit(matrix: Tensor, claim: str) -> CheckpointError:
 
 
 def _flag(matrix: Tensor, value: str) -> str:
-    return f"--quantised {f'{matrix.short_name or matrix.name}={value}'!r}"
+    return to_paste("--quantised", f"{matrix.short_name or matrix.name}={value}")
 
 
 def _mostly(truths: Array) -> bool:

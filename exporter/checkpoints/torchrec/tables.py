@@ -3,18 +3,19 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from kvexport.checkpoints.checkpoint import Checkpoint, EntryWarning, SavedKeyMap, Slice, Stream, Tensor
+from kvexport.checkpoints.checkpoint import Checkpoint, SavedKeyMap, Tensor
+from kvexport.checkpoints.entries import not_followed
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
+from kvexport.checkpoints.siblings import Siblings
 from kvexport.checkpoints.torchrec.ids import ids_of
 from kvexport.checkpoints.torchrec.quantised import Claim, from_split_rows, from_whole_rows, looks_quantised
-from kvexport.errors import CheckpointError, OptionError, UnreachableError
+from kvexport.errors import OptionError
+from kvexport.findings import note, refusal
 from kvexport.rules import matches, parse_rules, rule_for
 
 WEIGHT = re.compile(r"(.*\.|)(embedding_bags|embeddings)\.([^.]+)\.weight")
@@ -41,23 +42,18 @@ class Place(NamedTuple):
 
 
 def interpret(checkpoint: Checkpoint, source: Location, options: ReadOptions) -> Checkpoint:
-    tables = _Tables(checkpoint, source, options)
-    tables.name()
-    tables.dequantise()
-    key_maps = list(tables.key_maps())
-    entries = [
-        tables.tensors.get(entry.name, entry) for entry in checkpoint.entries if entry.name not in tables.absorbed
-    ]
-    entries.sort(key=lambda entry: not (isinstance(entry, Tensor) and entry.refusal))  # So that an export fails early.
-    return replace(checkpoint, entries=entries, warnings=tables.warnings, key_maps=[*checkpoint.key_maps, *key_maps])
+    with Siblings(checkpoint) as siblings:
+        tables = _Tables(siblings, options)
+        tables.name()
+        tables.dequantise()
+        checkpoint.key_maps = [*checkpoint.key_maps, *tables.key_maps()]
+    return checkpoint
 
 
 class _Tables:
-    def __init__(self, checkpoint: Checkpoint, source: Location, options: ReadOptions) -> None:
-        self.source, self.options = source, options
-        self.warnings = list(checkpoint.warnings)
-        self.tensors = {e.name: e for e in checkpoint.entries if isinstance(e, Tensor) and not e.optimizer}
-        self.absorbed: set[str] = set()  # Scales and biases that became part of their tables.
+    def __init__(self, siblings: Siblings, options: ReadOptions) -> None:
+        self.siblings, self.tensors, self.options = siblings, siblings.tensors, options
+        self.checkpoint = checkpoint = siblings.checkpoint
         self.mapped = {key_map.matrix for key_map in checkpoint.key_maps}  # A restored map outdates the buffers.
         self.full_names = {entry.name for entry in checkpoint.entries}
         self.places = {
@@ -81,9 +77,9 @@ class _Tables:
             for name in names:
                 # Other libraries have modules called `embeddings` too, so that name alone does not make a table.
                 if name in bags or name in self.buffers:
-                    self._change(name, embedding=True)
+                    self.siblings.change(name, embedding=True)
                 if name in claimants and not contested:
-                    self._change(name, short_name=table)
+                    self.siblings.change(name, short_name=table)
 
     def dequantise(self) -> None:
         rules = parse_rules(self.options.quantised, "--quantised")
@@ -91,52 +87,37 @@ class _Tables:
         matrices = [t for t in self.tensors.values() if t.dtype == np.uint8 and len(t.shape) == 2 and t.shape[1]]
         for rule in rules:
             if not any(matches(rule.glob or "*", *self._names(matrix)) for matrix in matrices):
-                self.warnings.append(
-                    f"--quantised {rule.glob or rule.value!r} matches no uint8 matrix in {self.source}"
-                )
-        changed = set()
+                text = f"--quantised {rule.glob or rule.value!r} matches no uint8 matrix in {self.checkpoint.files[0]}"
+                self.checkpoint.findings.append(refusal(f"{text}; correct or drop it") if rule.glob else note(text))
         for matrix in matrices:
             name, fitting = matrix.name, rule_for(rules, *self._names(matrix))
             claim = claims[fitting] if fitting else None
             if name.endswith(("_qscale", "_qbias")) or (claim and not claim.dim):
                 continue
             scales, biases = (self.tensors.get(f"{name}_{part}") for part in ("qscale", "qbias"))
-            with self._refusing(name):
+            with self.siblings.refusing(name):
                 if scales and biases:
-                    self.tensors[name] = from_split_rows(matrix, scales, biases, claim, self.warnings)
-                    self.absorbed |= {scales.name, biases.name}
+                    self.siblings.rebuild(from_split_rows(matrix, scales, biases, claim), scales, biases)
                 elif claim or matrix.code_bits or name in self.places or looks_quantised(matrix):
-                    self.tensors[name] = from_whole_rows(matrix, claim, self.warnings)
-            if self.tensors[name] is not matrix:
-                changed.add(name)
-        changed |= self.absorbed
-        for name, tensor in self.tensors.items():
-            if tensor.same_as and (name in changed or tensor.same_as in changed):
-                self._change(name, same_as=None)
+                    self.siblings.rebuild(from_whole_rows(matrix, claim))
 
     def key_maps(self) -> Iterator[SavedKeyMap]:
         for name, buffers in self.buffers.items():
             weight = self.tensors[name]
             if weight.refusal or name in self.mapped:
                 continue
-            with self._refusing(name):
+            with self.siblings.refusing(name):
                 origin, vocabulary, fallback, doubt = ids_of(weight, buffers, self._input_hash_size(weight))
                 if vocabulary is None:
-                    self._change(name, short_name=None)
-                    self._warn(
-                        name,
-                        f"{name!r} is reached through {origin}, which cannot be followed: {doubt}. "
-                        "It answers only to this full name, and by row number, not by id",
-                        is_unmapped=True,
-                    )
+                    not_followed(self.checkpoint, origin, doubt, weight)
                     continue
                 map_name = weight.short_name or name.removesuffix(".weight")
                 if not weight.short_name:
-                    self._warn(
-                        name, f"{self.places[name].table!r} names several things, so ask for ids in {map_name!r}"
-                    )
+                    text = f"{self.places[name].table!r} names several things, so ask for ids in {map_name!r}"
+                    self.checkpoint.findings.append(note(text, name))
                 if doubt:
-                    self._warn(name, f"{map_name!r} ({origin}) has no vector for unknown ids: {doubt}")
+                    text = f"{map_name!r} ({origin}) has no vector for unknown ids: {doubt}"
+                    self.checkpoint.findings.append(note(text, name))
                 yield SavedKeyMap(map_name, name, vocabulary, fallback, "int64", origin)
 
     def _find_buffers(self) -> dict[str, dict[str, Tensor]]:
@@ -147,10 +128,7 @@ class _Tables:
             if match and (weight := self._weight_of(match[1], match[2])):
                 buffers[weight][name.rpartition(".")[2]] = tensor
             elif tensor.nbytes and (end := next(filter(name.endswith, LONE_MAPPINGS), None)):
-                self.warnings.append(
-                    f"{name!r} maps ids to rows (TorchRec {LONE_MAPPINGS[end]}), but its table is not clear; "
-                    "that table answers by row number, not by id"
-                )
+                not_followed(self.checkpoint, f"{name!r} (TorchRec {LONE_MAPPINGS[end]})", "its table is not clear")
         return dict(buffers)
 
     def _weight_of(self, path: str, table: str) -> str | None:
@@ -169,25 +147,3 @@ class _Tables:
     def _names(self, tensor: Tensor) -> tuple[str, str | None]:
         place = self.places.get(tensor.name)
         return tensor.name, place.table if place else tensor.short_name
-
-    def _change(self, name: str, **fields: Any) -> None:
-        self.tensors[name] = replace(self.tensors[name], **fields)
-
-    def _warn(self, name: str, text: str, *, is_unmapped: bool = False) -> None:
-        self.warnings.append(EntryWarning.about(name, text, is_unmapped=is_unmapped))
-
-    @contextmanager
-    def _refusing(self, name: str) -> Iterator[None]:
-        """A table's fault fails only an export that includes the table."""
-        try:
-            yield
-        except UnreachableError:
-            raise
-        except CheckpointError as error:
-            message = f"{name!r} cannot be exported: {error}"
-
-            def read() -> Iterator[Slice]:
-                raise CheckpointError(f"{self.source}: {message}. Or leave it out with --exclude {name!r}")
-
-            self._change(name, streams=[Stream(self.tensors[name].shape[0], read)], same_as=None, refusal=str(error))
-            self._warn(name, message)

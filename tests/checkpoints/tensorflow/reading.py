@@ -8,6 +8,7 @@ import numpy as np
 from kvexport.checkpoints.checkpoint import Table
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.registry import open_checkpoint
+from tests.checkpoints.loading import said
 
 CORPUS = Path(__file__).parents[2] / "corpus"
 CASES = sorted(case for kind in ("tf*", "deeprec*") for case in CORPUS.glob(kind))
@@ -18,7 +19,7 @@ class Read:
         """With `ranges`, streams that allow it are read that many rows at a time, as workers read them."""
         self.checkpoint = open_checkpoint(source, ReadOptions(**options))
         self.entries = {entry.name: entry for entry in self.checkpoint.entries}
-        self.warnings = "\n".join(self.checkpoint.warnings)
+        self.said = said(self.checkpoint)
         self.ranges = ranges
 
     def __getitem__(self, name):

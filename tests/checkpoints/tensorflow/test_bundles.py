@@ -106,12 +106,12 @@ def test_claims_of_the_index_are_checked(tmp_path, key, extra, message):
         Read(prefix).everything()
 
 
-def test_variant_is_left_out_with_a_warning(tmp_path):
+def test_variant_is_left_out_with_a_note(tmp_path):
     prefix = write_bundle(tmp_path / "m", {"w": MATRIX})
     edit_index(prefix, lambda records: records | {b"iterator": field(1, 21)})
     read = Read(prefix)
     assert list(read.entries) == ["w"]
-    assert "'iterator' is left out: it is a variant" in read.warnings
+    assert "note: 'iterator' is left out: it is a variant" in read.said
 
 
 @pytest.mark.usefixtures("any_block_size")
@@ -123,7 +123,7 @@ def test_mod_puts_a_table_and_its_slots_in_id_order(tmp_path, count, ranges):
     read = Read(prefix, ranges=ranges, partition_strategy="emb=mod")
     for name in names:
         assert_array_equal(read[name], MATRIX)
-    assert not read.warnings
+    assert not read.said
 
 
 def test_bare_mod_spares_what_is_not_looked_up_by_id(tmp_path):
@@ -133,14 +133,20 @@ def test_bare_mod_spares_what_is_not_looked_up_by_id(tmp_path):
     assert_array_equal(read["emb"], MATRIX)
     for name, sliced in spared.items():
         assert_array_equal(read[name], np.concatenate(list(sliced.slices.values())))
-        assert repr(name) in read.warnings
+    assert [(finding.kind, finding.entry) for finding in read.checkpoint.findings] == [("refusal", "offsets")]
     assert_array_equal(Read(prefix, partition_strategy="offsets=mod")["offsets"], MATRIX[:, 0])
 
 
-def test_unstated_strategy_is_warned_of(tmp_path):
-    prefix = write_bundle(tmp_path / "m", {"emb": by_mod(MATRIX, 3), "dense/kernel": by_mod(MATRIX, 3)})
-    assert Read(prefix).warnings.startswith("'emb': partitioned by rows")
-    assert not Read(prefix, partition_strategy="div").warnings
+def test_a_strategy_that_nothing_shows_is_asked_for(tmp_path):
+    same_either_way = {"dense/kernel": by_mod(MATRIX, 3), "row_each": by_mod(MATRIX, 23)}
+    uneven = Sliced((23, 3), {(0, 0): MATRIX[:3], (3, 0): MATRIX[3:]})
+    prefix = write_bundle(tmp_path / "m", {"emb": by_mod(MATRIX, 3), "uneven": uneven, **same_either_way})
+    [finding] = Read(prefix).checkpoint.findings
+    assert (finding.kind, finding.entry) == ("refusal", "emb")
+    assert "--partition-strategy emb=mod" in finding.text and "--partition-strategy emb=div" in finding.text
+    assert not Read(prefix, partition_strategy="div").said
+    (tmp_path / "m.meta").write_bytes(b"not a graph")
+    assert Read(prefix).checkpoint.findings == [finding]
 
 
 def test_mod_is_refused_for_partitions_that_it_cannot_have_filled(tmp_path):
@@ -154,7 +160,7 @@ def test_tf1_optimizer_state(tmp_path):
     weights = ["emb", "emb/ExponentialMovingAverage", "Adapter/kernel", "bn/momentum", "global_step"]
     read = Read(write_bundle(tmp_path / "m", dict.fromkeys(state + weights, MATRIX)))
     assert read.optimizer_state == set(state)
-    assert read.warnings.startswith("'emb/my_optimizer': taken for optimizer state")
+    assert read.said.startswith("note: 'emb/my_optimizer': taken for optimizer state")
 
 
 def test_tf2_optimizer_state(tmp_path):

@@ -60,7 +60,7 @@ def test_partitions_merge_and_filtered_keys_are_left_out(save):
         (embedding_variable("u/part_1", [2, 3], rows(2)), "has 2 keys, but"),
         (embedding_variable("u", [2], rows(2)), "both whole and in parts"),
         ({"v-keys": np.arange(2), "v-versions": np.arange(2)}, "lacks its entry 'v-values'"),
-        ({"u": rows(1)}, "would be named 'u'"),
+        ({"u": rows(1)}, "both named 'u'"),
     ],
 )
 def test_inconsistent_table_is_refused(save, more, message):
@@ -123,7 +123,7 @@ def test_quantised_values(save):
     assert {key: row.tolist() for key, row in read["a/int8_data"].items()} == {1: [127, -1], 2: [254, -8]}
     assert [read.entries[name].short_name for name in ("a/int8_data", "b/bf16_data")] == ["a", "b"]
     assert [read[name][1].dtype.name for name in ("b/bf16_data", "c")] == ["bfloat16", "int8"]
-    assert read.warnings.startswith("table 'c' holds int8")
+    assert read.said.startswith("hold: table 'c' holds int8")
 
 
 def test_hash_table_with_slices_slots_and_bloom_counters(save):

@@ -18,7 +18,7 @@ def buckets(directory, keys):
 def test_repeats_far_apart_are_the_empty_and_deleted_keys(tmp_path):
     read = Read(buckets(tmp_path, [-2, *range(1, 50), *[-1] * 13, -2]))
     assert firsts(read["t"]) == {key: key for key in range(1, 50)}
-    assert "leaving out -2 and -1" in read.warnings
+    assert not read.said
 
 
 def test_string_markers_are_compared_exactly(tmp_path):
@@ -27,11 +27,11 @@ def test_string_markers_are_compared_exactly(tmp_path):
 
 def test_single_deleted_bucket_needs_its_flag(tmp_path):
     prefix = buckets(tmp_path, [-1, -1, -1, 3, -2, 5, -1, -1])
-    assert "if just one key was removed" in Read(prefix).warnings
+    assert "note: table 't': if just one key was removed" in Read(prefix).said
     for flags in ({"deleted_key": "-2"}, {"empty_key": "t=-1", "deleted_key": "t=-2"}):
         read = Read(prefix, **flags)
         assert firsts(read["t"]) == {3: 3, 5: 5}
-        assert bool(read.warnings) == ("empty_key" not in flags)
+        assert not read.said
 
 
 def test_flags_meant_for_another_table_do_not_let_markers_through():
@@ -51,7 +51,7 @@ def test_markers_that_cannot_be_told_are_asked_for(tmp_path, keys):
 def test_table_without_numeric_rows_under_single_keys_stays_as_tensors(tmp_path, keys, values):
     read = Read(write_bundle(tmp_path / "m", {"t-keys": keys, "t-values": values}))
     assert (read["t-keys"].tolist(), read["t-values"].tolist()) == (keys.tolist(), values.tolist())
-    assert "table 't' is kept as the tensors" in read.warnings
+    assert "table 't' is kept as the tensors" in read.said
 
 
 @pytest.mark.parametrize("ranges", [None, 4])

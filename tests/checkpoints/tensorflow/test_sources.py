@@ -22,9 +22,13 @@ def test_prefix_or_any_file_names_that_checkpoint(suffix):
 
 
 @pytest.mark.parametrize("path", ["", "checkpoint", "model.ckpt-10.meta"])
-def test_files_are_the_index_and_the_data(path):
+def test_files_are_the_index_the_data_and_the_graph_of_partitions(path):
     names = [file.name for file in Read(CORPUS / "tf1_partitioned/model" / path).checkpoint.files]
-    assert names == ["model.ckpt-10.index", *(f"model.ckpt-10.data-0000{n}-of-00003" for n in range(3))]
+    assert names == [
+        "model.ckpt-10.index",
+        *(f"model.ckpt-10.data-0000{n}-of-00003" for n in range(3)),
+        "model.ckpt-10.meta",
+    ]
 
 
 @pytest.mark.parametrize("path", ["", "saved_model.pb", "variables", "variables/variables"])
@@ -55,16 +59,16 @@ def test_state_file_chooses_within_its_own_directory(tmp_path, line):
     (tmp_path / "run/checkpoint").write_text(line, encoding="utf-8")
     read = Read(tmp_path / "run")
     assert read["w"].tolist() == [[1, 1]]
-    assert "the later 模-2 is not read" in read.warnings
+    assert "the later 模-2 is not read" in read.said
 
 
 @pytest.mark.parametrize("state", [b'model_checkpoint_path: "model.ckpt-3"', b"", b"model_checkpoint_path: \xff{"])
-def test_stale_state_file_gives_the_newest_with_a_warning(tmp_path, state):
+def test_stale_state_file_gives_the_newest_with_a_note(tmp_path, state):
     save(tmp_path, 1, 2)
     (tmp_path / "checkpoint").write_bytes(state)
     read = Read(tmp_path)
     assert read.checkpoint.step == 2
-    assert "names no checkpoint that is there" in read.warnings
+    assert "names no checkpoint that is there" in read.said
 
 
 def test_unrelated_checkpoints_are_not_guessed_between(tmp_path):

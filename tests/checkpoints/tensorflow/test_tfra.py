@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from kvexport.errors import CheckpointError
+from tests.checkpoints.loading import assert_found
 from tests.checkpoints.tensorflow.reading import CORPUS, Read, copy_of, firsts, rows
 from tests.support.bundles import write_bundle
 
@@ -24,12 +25,20 @@ def shard(stem, *keys):
     return {f"{stem}-keys": np.array(keys, np.int64), f"{stem}-values": rows(*keys)}
 
 
-def test_bare_files_take_the_defaults_with_a_warning_or_the_flags(tmp_path):
+def test_the_types_of_bare_files_are_asked_for(tmp_path):
     write_files(tmp_path, "t", np.int32([4, 8]), rows(1, 2, dim=4).astype(np.float16))
-    assert "assuming int64 keys and rows of 4 float32" in Read(tmp_path).warnings
+    values, keys = Read(tmp_path).said.splitlines()
+    assert values.startswith("refusal") and "--value-dtype t=float16" in values
+    assert keys.startswith("refusal") and "--key-dtype t=int64 or --key-dtype t=int32" in keys
     for flags in ({"key_dtype": "int32"}, {"dim": "t=4"}):
         read = Read(tmp_path, value_dtype="float16", **flags)
-        assert (firsts(read["t"]), read.warnings) == ({4: 1, 8: 2}, "")
+        assert (firsts(read["t"]), read.said) == ({4: 1, 8: 2}, "")
+
+
+def test_keys_whose_upper_halves_repeat_have_64_bits(tmp_path):
+    write_files(tmp_path, "t", np.int64([4, 8]), rows(1, 2, dim=4))
+    read = Read(tmp_path, value_dtype="float32")
+    assert (firsts(read["t"]), read.said) == ({4: 1, 8: 2}, "")
 
 
 @pytest.mark.parametrize("source", ["a_mht_1of2-keys", "a_mht_2of2-values", "a"])
@@ -46,7 +55,7 @@ def test_any_file_of_a_table_gives_all_of_that_table(tmp_path, source):
 def test_directory_of_files_takes_types_from_the_checkpoint_beside_it(directory):
     alone, whole = Read(CORPUS / directory), Read((CORPUS / directory).parent)
     assert len(alone.optimizer_state) == 1
-    assert not alone.warnings
+    assert not alone.said
     for name, table in alone.everything().items():
         assert firsts(table) == firsts(whole[name])
 
@@ -143,6 +152,6 @@ def test_variables_of_one_name_are_not_merged(tmp_path):
     assert {name: list(table) for name, table in tables.items()} == {"a/tables_of_t": [1, 2], "b/tables_of_t": [3, 4]}
 
 
-def test_placeholders_of_the_redis_backend_are_warned_of(tmp_path):
+def test_placeholders_of_the_redis_backend_are_held(tmp_path):
     tensors = shard("t/t_mht_1of2", 1) | shard("t/t_mht_2of2", 2)
-    assert "table_store_mode" in Read(write_bundle(tmp_path / "m", tensors)).warnings
+    assert_found(Read(write_bundle(tmp_path / "m", tensors)).checkpoint, "hold", "table_store_mode")

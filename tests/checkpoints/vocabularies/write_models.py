@@ -44,7 +44,7 @@ def answer(dtype, mapper, matrix):
     return {"keys": keys, "found": [known is None or key in known for key in keys], "vectors": vectors}
 
 
-def save(name, model, answers, warned=()):
+def save(name, model, answers, asked=(), **options):
     folder = OUT / name
     folder.mkdir(parents=True)
     model.save(folder / "model.keras")
@@ -53,7 +53,7 @@ def save(name, model, answers, warned=()):
     else:
         model.save(str(folder / "saved"), save_format="tf")
     lookups = [{"table": table, **answer(*parts)} for table, parts in answers.items()]
-    (folder / "case.json").write_text(json.dumps({"lookups": lookups, "warned": list(warned)}))
+    (folder / "case.json").write_text(json.dumps({"lookups": lookups, "asked": list(asked), "options": options}))
 
 
 def every_option():
@@ -163,8 +163,8 @@ def not_followed():
     outputs = [embedding(f"rows_{number}")(ids) for number, ids in enumerate(rows)]
     outputs.append(Pooled()(layers.Hashing(4, name="into_custom")(text)))
     model = keras.Model([text, number], [good_rows(good(text)), *outputs])
-    warned = ["sentence", "crossed", "shifted", "first", "into_custom"]
-    save("not_followed", model, {"good": ("string", good, good_rows)}, warned)
+    asked = ["sentence", "crossed", "shifted", "first", "into_custom"]
+    save("not_followed", model, {"good": ("string", good, good_rows)}, asked, by_row=["*rows_[012]*", "*pooled*"])
 
 
 keras.utils.set_random_seed(0)

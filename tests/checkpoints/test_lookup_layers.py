@@ -50,7 +50,7 @@ def as_subclass(config):
 
 
 @pytest.mark.parametrize(
-    ("member", "edit", "lost", "warning"),
+    ("member", "edit", "lost", "reason"),
     [
         ("string_lookup", lambda text: text + b"\nmore", "user", "holds a line break"),
         ("string_lookup", lambda text: text + b"\xe9", "user", "not UTF-8"),
@@ -60,10 +60,10 @@ def as_subclass(config):
         ("config", as_subclass, "user", "inside a custom layer or model"),
     ],
 )
-def test_a_map_that_cannot_be_trusted_is_left_out_with_a_warning(tmp_path, member, edit, lost, warning):
+def test_a_map_that_cannot_be_trusted_is_asked_about(tmp_path, member, edit, lost, reason):
     checkpoint = edited(tmp_path, member, edit)
     assert lost not in [key_map.name for key_map in checkpoint.key_maps]
-    assert warning in checkpoint.warnings[0]
+    assert checkpoint.findings[0].kind == "refusal" and reason in checkpoint.findings[0].text
 
 
 def test_a_vocabulary_saved_on_windows_is_the_same(tmp_path):
