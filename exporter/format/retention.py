@@ -38,6 +38,12 @@ class Retention:
         since = math.inf if self.seconds is None else time.time() - self.seconds
         older = {v.number for v in versions[: max(0, len(versions) - (self.newest or 0))] if v.created < since}
         older -= set([version.number for version in reversed(versions) if not version.over][: self.full or 0])
+        # Versions that never went live must not push out those that a rollback would return to.
+        served = [*catalog.previously_live, *([live.number] if live else [])][::-1]
+        older -= set(list(dict.fromkeys(served))[: self.newest or 0])
+        if self.full:
+            full_of = {version.number: version.full for version in versions}
+            older -= set(list(dict.fromkeys(full_of.get(number) for number in served))[: self.full])
         if live and head and (live.over or head.over) and self.spares_full:
             older -= {live.full, *(version.number for version in versions if version.full > live.full)}
         return older - _held(catalog)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import shutil
 import socket
 import time
@@ -15,23 +14,18 @@ from kvexport.format.catalog import Catalog, Pending, export_of
 from kvexport.format.retention import Retention
 from kvexport.versions.model import Model
 
-log = logging.getLogger("kvexport")
-
 
 def prune(model: Model, retention: Retention) -> list[int]:
     """Remove the versions that are not to be kept, and what abandoned exports left."""
 
-    def forget_old(catalog: Catalog) -> tuple[list[int], int | None]:
+    def forget_old(catalog: Catalog) -> list[int]:
         if catalog == Catalog():
             model.require(catalog)
         numbers = retention.outdated(catalog)
-        previous = catalog.previously_live[-1] if catalog.previously_live else None
         catalog.forget(numbers)
-        return sorted(numbers), previous
+        return sorted(numbers)
 
-    removed, previous = model.update(forget_old)
-    if (retention.newest or 0) > 1 and previous in removed:
-        log.warning("version %s of %r is pruned, though a rollback would have gone to it", previous, model.name)
+    removed = model.update(forget_old)
     clear_abandoned(model)
     return removed
 
