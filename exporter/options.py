@@ -41,6 +41,7 @@ class SelectOptions:
     include: RuleSpec = globs("Export only what matches.")
     exclude: RuleSpec = globs("Leave out what matches.")
     with_optimizer: bool | None = switch("Export optimizer state too.")
+    rename: RuleSpec = option("Store a table or tensor under another name.", "OLD=NEW", repeat=True)
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,11 @@ class PublishOptions:
     layout: str | None = option("In a delta, also write anew the rows that are stored without checksums.", "packed")
     stage: bool | None = switch("Store the version, but do not make it live.")
     label: str | None = option("Also point this label at the version.", "NAME")
-    allow_nan: bool | None = switch("Go live even with NaN in embedding rows.")
-    max_row_drop: float | None = option("Stay staged if a table loses more than this share of its rows.", "0..1", float)
+    allow_changes: bool | None = switch("Go live although a table is gone, or its keys, width or type have changed.")
+    allow_nan: bool | None = switch("Go live even with NaN or infinity.")
+    max_row_drop: float | None = option(
+        "Stay staged if a table loses more than this share of its rows. [default: 0.5]", "0..1", float
+    )
     max_drift: float | None = option(
         "Stay staged if a table's rows move more than this share of their norm.", "X", float
     )

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from kvexport.backends.connect import DEFAULT_TIMEOUT, open_backend
 from kvexport.commands.copy import copy
-from kvexport.commands.export import default_model_name
 from kvexport.commands.export import export as export_checkpoint
+from kvexport.commands.model_names import default_model_name, require_same_source
 from kvexport.commands.verify import Verdict, verify
 from kvexport.commands.watch import Watcher
 from kvexport.erasure import commands as erasure
@@ -115,7 +115,7 @@ class Store:
         self, source: PathLike, model: str | None = None, *, progress: Progress | None = None, **options: Any
     ) -> Report:
         path = os.fspath(source)
-        target = self._model(default_model_name(path) if model is None else model)
+        target = self._target(path, model)
         report = export_checkpoint(target, path, chosen := ExportOptions(**options), progress)
         finish_export(target, chosen, report)
         return report
@@ -125,7 +125,7 @@ class Store:
         if options.get("step") is not None:
             raise OptionError("--step is that of one checkpoint, so it cannot go with watch")
         path = os.fspath(directory)
-        target = self._model(default_model_name(path) if model is None else model)
+        target = self._target(path, model)
         return Watcher(target, path, ExportOptions(**options), lambda found: self.export(found, target.name, **options))
 
     def writer(
@@ -194,14 +194,17 @@ class Store:
         run: str | None = None,
         *,
         interval: float = 1.0,
+        allow_changes: bool = False,
         allow_nan: bool = False,
+        max_row_drop: float | None = None,
         keep: int | None = None,
         keep_full: int | None = None,
         keep_for: str | float | None = None,
         on_refused: Refused | None = None,
     ) -> Stream:
         """Updates from a training run, published as a version at least every `interval` seconds."""
-        options = WriteOptions(allow_nan=allow_nan, keep=keep, keep_full=keep_full, keep_for=keep_for)
+        checks: dict[str, Any] = {"allow_changes": allow_changes, "allow_nan": allow_nan, "max_row_drop": max_row_drop}
+        options = WriteOptions(keep=keep, keep_full=keep_full, keep_for=keep_for, **checks)
         return Stream(self._model(model), run, interval, options, on_refused)
 
     def promote(self, model: str, version: int | str, label: str = LIVE) -> int:
@@ -339,6 +342,12 @@ class Store:
                 f"there is no model {name!r:.140}: a name is letters, digits, '.', '_' and '-'", "model"
             )
         return self._model(name)
+
+    def _target(self, path: str, name: str | None) -> Model:
+        model = self._model(default_model_name(path) if name is None else name)
+        if name is None:
+            require_same_source(model, path)
+        return model
 
     def _model(self, name: str) -> Model:
         return Model(self._address, self._backend, name)

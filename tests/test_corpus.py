@@ -50,7 +50,7 @@ def check_table(snapshot, want, digests):
 
 def check_case(case, url, with_optimizer):
     expected, about = (json.loads((case / name).read_bytes()) for name in ("expected.json", "about.json"))
-    options = {"with_optimizer": with_optimizer, **about.get("options", {})}
+    options = {"with_optimizer": with_optimizer, "allow_nan": True, **about.get("options", {})}
     if expected.get("refused"):
         with pytest.raises(kvexport.CheckpointError):
             kvexport.export(case / expected["source"], store=url, model="m", **options)

@@ -14,6 +14,7 @@ import click
 
 import kvexport
 from kvexport.checkpoints.options import ReadOptions
+from kvexport.checkpoints.remote import without_secrets
 from kvexport.cli.common import HELD_BACK, flags_of, given, reporting, version_option
 from kvexport.cli.output import count, print_json, print_table, printable, say, size
 from kvexport.cli.progress import progress_display
@@ -50,8 +51,10 @@ def inspect(source: str, store: str | None, as_json: bool, **options: Any) -> No
     _print_keys(found)
     chosen = [entry for entry in found.entries if not entry.left_out]
     tables = sum(entry.kind == "table" for entry in chosen)
-    if refused := [entry.name for entry in chosen if entry.refusal]:
-        say(f"An export would fail at {', '.join(refused)}, unless that is put right or left out with --exclude.")
+    for outcome, reasons in (("fail", found.refusals), ("be stored, but not go live", found.holds)):
+        for reason in reasons:
+            say(f"An export would {outcome}: {reason}")
+    if found.refusals:
         return
     room = "" if found.estimated_bytes is None else f"; about {size(found.estimated_bytes)} in the store"
     say(
@@ -91,7 +94,7 @@ def watch(directory: str, model: str | None, interval: float, store: str | None,
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with kvexport.open_store(store) as opened, suppress(KeyboardInterrupt):
         watcher = opened.watcher(directory, model, **given(options))
-        click.echo(printable(f"watching {watcher.directory}"), err=True)
+        click.echo(printable(f"watching {without_secrets(directory)}"), err=True)
         while True:
             for report in watcher.look():
                 _print_report(report, opened.location, as_json)
@@ -127,13 +130,10 @@ def copy(
 @reporting
 def restore(model: str, out: str, format: str | None, version: str, store: str | None, as_json: bool) -> None:
     """Write a version back out as safetensors or Parquet."""
-    from kvexport.checkpoints.files import Location
-
     with kvexport.open_store(store) as opened:
         number = opened.snapshot(model, version).version
         opened.restore(model, out, number, format=format)
-    if not (target := Location.parse(out)).is_local:
-        out = str(target)  # Without its secrets.
+    out = without_secrets(out)
     if as_json:
         print_json({"model": model, "version": number, "out": out})
     else:
@@ -148,7 +148,7 @@ def _decision(entry: Inspected) -> str:
     if entry.left_out:
         return f"no: {entry.left_out}"
     if entry.refusal:
-        return "refused: see the warning"
+        return "refused: see below"
     notes = [
         entry.key_type and f"{entry.key_type} keys",
         entry.parts > 1 and f"from {entry.parts} parts",

@@ -32,6 +32,12 @@ _SECONDS = click.FloatRange(0, 86400, min_open=True)
 @click.option("--skip-run", "skip_runs", metavar="NAME", multiple=True, help="Pass over this run's messages.")
 @click.option("--skip-lost", is_flag=True, help="If Kafka lacks the next offset, go on from its oldest message.")
 @click.option("--until-end", is_flag=True, help="Stop at the end of the topic.")
+@click.option(
+    "--max-row-drop",
+    type=float,
+    metavar="0..1",
+    help="Wait if a table loses more. [default: 0.5]",
+)
 @click.option("--keep", type=int, metavar="N", help="Prune all but the newest N versions.")
 @click.option("--keep-full", type=int, metavar="N", help="Prune all but the newest N full versions.")
 @click.option("--keep-for", metavar="TIME", help="Prune versions older than this, such as 30m, 6h or 7d.")
@@ -47,7 +53,7 @@ def follow(topic: str, model: str, store: str | None, kafka_config: Path | None,
     from kvexport.kafka.settings import read_settings
     from kvexport.store import open_store
 
-    of_stream = {name: options.pop(name) for name in ("interval", "keep", "keep_full", "keep_for")}
+    of_stream = {name: options.pop(name) for name in ("interval", "max_row_drop", "keep", "keep_full", "keep_for")}
     settings = read_settings(kafka_config) if kafka_config else {}
     with open_store(store) as opened:
         open_stream = partial(opened.stream, model, **of_stream)

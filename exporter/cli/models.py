@@ -11,6 +11,7 @@ import click
 
 import kvexport
 from kvexport.checkpoints.options import ReadOptions
+from kvexport.checkpoints.remote import without_secrets
 from kvexport.cli.common import flags_of, given, reporting, version_option
 from kvexport.cli.output import count, print_json, print_table, say, size
 from kvexport.cli.progress import progress_display
@@ -130,7 +131,7 @@ def verify(model: str, version: str, against: str | None, store: str | None, as_
         )
         raise kvexport.StoreError(f"version {verdict.version} of {model} failed verification: {problems}")
     if not as_json:
-        also = f", and equals {against}" if against else ""
+        also = f", and equals {without_secrets(against)}" if against else ""
         say(f"Version {verdict.version} of {model} is whole{also}: {count(verdict.records, 'record')} checked.")
 
 

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import re
-
 from kvexport.backends.contract import Load
-from kvexport.checkpoints.files import Location
 from kvexport.commands.inherited import inherited, inherited_note, recorded
 from kvexport.commands.read import read_source
 from kvexport.commands.source import Source, digest_text
 from kvexport.commands.unstaged import unstaged_slices
 from kvexport.errors import CheckpointError, StoreError
+from kvexport.findings import note
 from kvexport.format.catalog import LIVE
-from kvexport.names import is_name
 from kvexport.options import ExportOptions
 from kvexport.versions.cleanup import clear_abandoned
 from kvexport.versions.lease import Lease
@@ -23,25 +20,25 @@ from kvexport.workers.tasks import Progress
 from kvexport.workers.workspace import scratch_root
 from kvexport.writer.build import check_room
 from kvexport.writer.dbwriter import DBWriter
+from kvexport.writer.gate import act, refuse
 from kvexport.writer.publish import Origin
 from kvexport.writer.report import Report
 from kvexport.writer.sort.runs import RUN_BYTES
 
 
 def export(model: Model, path: str, options: ExportOptions, progress: Progress | None) -> Report:
-    notes = []
+    notes, given = [], options
     catalog = model.catalog()
     live = catalog.find(LIVE) if options.delta else None
     if live:
-        given, options = options, inherited(options, model.manifest(live).options, path)
+        options = inherited(given, model.manifest(live).options, path)
         notes += inherited_note(given, options, live.number)
     elif options.delta:
         notes.append(f"{model.name!r} has no live version to compare with, so this is a full export")
 
     source = Source(path, options)
     _require_something(source)
-    if refusals := [finding.text for finding in source.findings() if finding.kind == "refusal"]:
-        raise CheckpointError("\n".join(refusals))
+    refuse(findings := list(source.findings(given)))
     full = _stored_full_checkpoint(model, source)
     source.changes_only = full is not None
     nbytes = sum(entry.nbytes for entry in source.to_read())
@@ -54,10 +51,7 @@ def export(model: Model, path: str, options: ExportOptions, progress: Progress |
     )
     with writer:
         report = writer.draft_report
-        for warning in (*notes, *source.warnings()):
-            report.warn(warning)
-        for finding in source.findings():
-            report.held_back.append(finding.text) if finding.kind == "hold" else report.warn(finding.text)
+        act([*map(note, notes), *findings], report)
         state = [entry for entry in source.checkpoint.entries if source.left_out(entry) == "optimizer state"]
         report.optimizer_entries_left_out = len(state)
         report.optimizer_bytes_left_out = sum(entry.nbytes for entry in state)
@@ -72,11 +66,6 @@ def export(model: Model, path: str, options: ExportOptions, progress: Progress |
             if str(source.location) in str(error):  # It is a reader's.
                 raise
             raise type(error)(f"{source.location}: {error}") from None
-
-
-def default_model_name(path: str) -> str:
-    name = re.sub(r"[^A-Za-z0-9_-]+", "-", Location.parse(path).name.lstrip(".").partition(".")[0]).strip("-")[:128]
-    return name if is_name(name) else "model"
 
 
 def _require_something(source: Source) -> None:

@@ -46,6 +46,8 @@ class Inspection:
     warnings: list[str]
     keyed_by: dict[str, str]  # This and the next are by table, as in an export's report.
     sample_keys: dict[str, list[str]]
+    refusals: list[str]  # Why an export would fail.
+    holds: list[str]  # Why it would not go live, whatever the store holds.
 
 
 def inspect(path: str, options: ExportOptions, store: str | None = None) -> Inspection:
@@ -70,7 +72,8 @@ def inspect(path: str, options: ExportOptions, store: str | None = None) -> Insp
                 refusal=None if isinstance(entry, Table) else entry.refusal,
             )
         )
-    estimate, warnings = None, list(source.warnings())
+    findings, estimate = list(source.findings(options)), None
+    refusals, holds, warnings = ([f.text for f in findings if f.kind == kind] for kind in ("refusal", "hold", "note"))
     if store is not None:
         with closing(open_backend(store)) as backend:
             try:
@@ -81,7 +84,9 @@ def inspect(path: str, options: ExportOptions, store: str | None = None) -> Insp
     for warning in warnings:
         log.warning("%s", warning)
     checkpoint, keys = source.checkpoint, _keys(source, entries)
-    return Inspection(str(source.location), checkpoint.format, checkpoint.step, entries, estimate, warnings, *keys)
+    return Inspection(
+        str(source.location), checkpoint.format, checkpoint.step, entries, estimate, warnings, *keys, refusals, holds
+    )
 
 
 def _keys(source: Source, entries: list[Inspected]) -> tuple[dict[str, str], dict[str, list[str]]]:

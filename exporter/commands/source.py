@@ -17,9 +17,10 @@ from kvexport.backends.contract import Backend, Load
 from kvexport.checkpoints.checkpoint import Checkpoint, EntryWarning, SavedEntry, SavedKeyMap, Table
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.registry import open_checkpoint
+from kvexport.commands.renaming import renamed
 from kvexport.dtypes import name_of
 from kvexport.errors import CheckpointError
-from kvexport.findings import Finding
+from kvexport.findings import Finding, note, refusal, to_paste
 from kvexport.format.manifest import KeyMap
 from kvexport.format.totals import Totals
 from kvexport.options import ExportOptions, deciding_content, flag
@@ -28,6 +29,9 @@ from kvexport.tables.layouts import LAYOUTS
 from kvexport.writer.forms import choose
 from kvexport.writer.key_maps import vocabulary_name
 from kvexport.writer.staging import Declared, Part
+
+_GLOBS = ("include", "exclude", "table", "no_table", "by_row")
+_PER_TABLE = [f.name for f in dataclasses.fields(ExportOptions) if f.metadata["metavar"].startswith("[GLOB=]")]
 
 _reopened: dict[str, Checkpoint] = {}  # In a worker: the checkpoint of the export that it last served.
 
@@ -38,7 +42,7 @@ class Source:
     def __init__(self, path: str | os.PathLike[str], options: ExportOptions) -> None:
         self.location = Location.parse(path).pinned()
         self.options = options
-        self._checkpoint: Checkpoint | None = open_checkpoint(self.location.path, options)
+        self._checkpoint: Checkpoint | None = self._opened(with_ids=True)
         self.changes_only = False  # Whether only an incremental checkpoint's changes are exported.
         self._of_files, self._of_ids = fingerprint_of(self._checkpoint.files), fingerprint_of(self._checkpoint.id_files)
         self.fingerprint = digest_text(self._of_files, self._of_ids) if self._checkpoint.id_files else self._of_files
@@ -50,12 +54,16 @@ class Source:
     def checkpoint(self) -> Checkpoint:
         if self._checkpoint is None:
             key = digest_text(self.location.path, self.fingerprint, self.options)
-            self._checkpoint = _reopened.get(key) or open_checkpoint(self.location.path, self.options, with_ids=False)
+            self._checkpoint = _reopened.get(key) or self._opened(with_ids=False)
             if key not in _reopened:
                 self.check_unchanged()
                 _reopened.clear()
                 _reopened[key] = self._checkpoint
         return self._checkpoint
+
+    def _opened(self, *, with_ids: bool) -> Checkpoint:
+        checkpoint = open_checkpoint(self.location.path, self.options, with_ids=with_ids)
+        return renamed(checkpoint, self.options.rename, str(self.location), strict=with_ids)
 
     def left_out(self, entry: SavedEntry) -> str | None:
         """Why, if it is."""
@@ -128,8 +136,8 @@ class Source:
                 )
         return loads
 
-    def findings(self) -> Iterator[Finding]:
-        """The readers' findings, without those that the options have settled."""
+    def findings(self, given: ExportOptions) -> Iterator[Finding]:
+        """The readers' findings that the options have not settled, and those of the `given` options."""
         by_row, entries = as_list(self.options.by_row), self.checkpoint.entries
         left_out = {entry.name for entry in entries if self.left_out(entry)}
         keyed = {saved.matrix for saved in self.checkpoint.key_maps}
@@ -137,26 +145,30 @@ class Source:
         for finding in self.checkpoint.findings:
             if finding.entry not in left_out and not (finding.unless_keyed and finding.entry in keyed):
                 yield finding
-
-    def warnings(self) -> Iterator[str]:
-        left_out = {entry.name for entry in self.checkpoint.entries if self.left_out(entry)}
         for warning in self.checkpoint.warnings:
             if not (isinstance(warning, EntryWarning) and warning.entry in left_out):
-                yield str(warning)
+                yield note(str(warning))
+        yield from (refusal(e.refusal) for e in self.chosen() if not isinstance(e, Table) and e.refusal)
+        yield from self._of_options(dataclasses.replace(given, exclude=self.options.exclude))
+
+    def _of_options(self, given: ExportOptions) -> Iterator[Finding]:
+        """An inherited glob may outlive its table, but one of --exclude may have lost sight of it."""
         names = [name for entry in self.checkpoint.entries for name in (entry.name, entry.short_name)]
-        globs = {key: as_list(getattr(self.options, key)) for key in ("include", "exclude", "table", "no_table")}
-        for key in ("dtype", "default_vector"):
-            globs[key] = [rule.glob for rule in parse_rules(getattr(self.options, key), flag(key)) if rule.glob]
-        for key, given in globs.items():
-            for glob in given:
+        names += [saved.name for saved in self.checkpoint.key_maps]
+        globs = {key: as_list(getattr(given, key)) for key in _GLOBS}
+        for key in _PER_TABLE:
+            globs[key] = [rule.glob for rule in parse_rules(getattr(given, key), flag(key)) if rule.glob]
+        for key, some in globs.items():
+            for glob in some:
                 if not matches(glob, *names):
-                    yield f"{flag(key)} {glob!r} matches nothing in {self.location}; `kvexport inspect` lists the names"
+                    said = to_paste(flag(key), glob)
+                    yield refusal(f"{said} matches nothing in {self.location}; `kvexport inspect` lists the names")
         staged = self.declarations().entries
         if not any(choose(name, one.declared, self.options, None).table for name, one in staged.items()):
             if bare := [rule.value for rule in parse_rules(self.options.dtype, "--dtype") if rule.glob is None]:
-                yield f"--dtype {bare[-1]} applies to embedding tables, and there are none; name some with --table"
+                yield note(f"--dtype {bare[-1]} applies to tables, and there are none; name some with --table")
             elif staged:
-                yield (
+                yield note(
                     f"no embedding table is exported from {self.location}, only other tensors. If a matrix is one, "
                     "name it with --table; if the tables were saved apart from this, export them too"
                 )

@@ -60,7 +60,9 @@ def _note_reasons(number: int, reasons: tuple[str, ...], catalog: Catalog) -> No
 
 def catch_up(model: Model, full: Version, options: PublishOptions) -> Report:
     """Gives the report of the version that has both. It goes live unless the model is on hold, paused or has NaN."""
-    rounds = _Rounds(model, full, WriteOptions(label=options.label, allow_nan=options.allow_nan))
+    # What it changes was judged when the full version was stored.
+    chosen = WriteOptions(label=options.label, allow_nan=options.allow_nan, allow_changes=True, max_row_drop=1)
+    rounds = _Rounds(model, full, chosen)
     try:
         return rounds.run()
     finally:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kvexport.errors import ConflictError
+from kvexport.findings import to_paste
 from kvexport.format.catalog import LIVE, Catalog, Version
 from kvexport.format.envelope import STREAMS
 from kvexport.versions.lease import Lease
@@ -16,6 +17,7 @@ ON_HOLD = "the model is on hold after a rollback (promote a version to lift the 
 PAUSED = "its run is paused after a rollback (`kvexport resume` lets it go on)"
 BEHIND = "its run has streamed later steps, which have to be laid over it first"
 NO_STEP = "its run is being streamed, and without --step there is no telling which streamed rows are newer"
+WAITS = (ON_HOLD, PAUSED, BEHIND, NO_STEP)  # These reasons say nothing against the version itself.
 
 
 class OvertakenError(ConflictError):
@@ -34,12 +36,17 @@ class ErasedError(OvertakenError):
     """Keys were erased that the new version may hold."""
 
 
+class UncheckedError(ConflictError):
+    """Another version went live than the one that the new version was checked against."""
+
+
 class Admission(NamedTuple):
     version: Version  # It has no number yet. If it is held back, it failed a check.
     label: str | None
     stage: bool
     adds_up: bool  # Whether the next delta should lie over it, even if it is held back.
     positions: Moves
+    checked_against: Version | None
 
 
 def admit(catalog: Catalog, lease: Lease, admission: Admission) -> Version:
@@ -48,6 +55,8 @@ def admit(catalog: Catalog, lease: Lease, admission: Admission) -> Version:
         return entered  # An earlier attempt went through, though its reply was lost.
     lease.check(catalog)
     _check_unmoved(catalog, lease, admission)
+    if _origin_of(catalog.find(LIVE)) != _origin_of(admission.checked_against):
+        raise UncheckedError(f"another version of {lease.model} went live")
     # A stream goes on while versions are rewritten. Its new ones hide the keys, and are rewritten with the rest.
     if catalog.may_hold_erased(version) and not (version.streamed and lease.pending.base in catalog.versions):
         raise ErasedError(f"keys were erased from {lease.model} while this version was being written")
@@ -83,6 +92,18 @@ def is_behind(catalog: Catalog, version: Version) -> bool:
     return version.step is not None and head.step is not None and version.step < head.step
 
 
+def _origin_of(version: Version | None) -> int | None:
+    """A stream's versions count as the one that they descend from, or no check could ever finish beside it."""
+    return None if version is None else version.full if version.streamed else version.number
+
+
+def _drops_later_steps(version: Version, head: Version | None) -> bool:
+    """Without a run, there is no telling a nightly export that lags from a new training."""
+    if head is None or version.run is not None or version.over or STREAMS not in head.requires:
+        return False
+    return version.step is None or head.step is None or version.step < head.step
+
+
 def _is_of_run(version: Version, head: Version | None) -> bool:
     return head is not None and version.run is not None and version.run == head.run
 
@@ -96,6 +117,11 @@ def _reasons_to_wait(catalog: Catalog, version: Version) -> list[str]:
         BEHIND: is_behind(catalog, version),
         NO_STEP: is_streaming and not version.over and version.step is None,
     }
+    if head and _drops_later_steps(version, head):
+        reasons[
+            f"it names no run, and would drop what the run {head.run!r} has streamed. To keep that, export it with "
+            f"{to_paste('--run', head.run)} and its --step; to drop it, give another --run or promote this version"
+        ] = True
     return [reason for reason, applies in reasons.items() if applies]
 
 

@@ -38,6 +38,7 @@ class Calls:
     ) -> None:
         self._model, self._stager, self._base, self._opener, self._is_delta = model, stager, base, opener, is_delta
         self._changed_ids, self._erased_ids = ChangedIds(), Reach(erasures, base).mapped
+        self._key_maps_over = base.key_maps_over()
 
     def add_slice(
         self, name: str, shape: Sequence[int], start: Sequence[int], values: Array, table: bool | None
@@ -54,13 +55,17 @@ class Calls:
     def add_rows(self, name: str, keys: Keys, vectors: Any, *, by_row: bool = False) -> None:
         """With `by_row`, the keys are row numbers even where the name takes ids."""
         keys, rows = as_sequence(keys), as_array(vectors)
-        if not by_row and (key_map := self._key_map(name)):
+        if (key_map := self._key_map(name)) and by_row:
+            name = key_map.matrix
+        elif key_map:
             if (drop := self._erased_ids.get(name)) and len(keys) == len(rows):  # Erased ids have no rows to write.
                 keys = as_keys(keys, self.base_snapshot.table_info(name).key_type)
                 kept = ~drop.has(key_codes(keys))
                 keys, rows = keys[kept], rows[kept]
             name, keys = key_map.matrix, self._row_numbers(name, key_map, keys)
         known = self.known(name)
+        if by_row and (known is None or known.key_type):
+            raise ValueError("it is no matrix, so its rows have no numbers")
         if not len(keys) and rows.ndim < 2:
             return
         rows = rows[:, None] if rows.ndim == 1 else rows
@@ -117,6 +122,13 @@ class Calls:
         for batch in batches_of(len(gone), row_bytes):
             texts = gone[batch] if known.key_type == "string" else None
             self._stager.add_records(name, Records.tombstones(key_codes(gone[batch]), row_bytes, texts))
+
+    def taking_ids(self, name: str) -> str:
+        """A matrix whose ids lie under another name stands for that key map."""
+        key_map, *others = self._key_maps_over.get(name, [name])
+        if others:
+            raise ValueError(f"it has several kinds of ids; write to {' or '.join(map(repr, [key_map, *others]))}")
+        return key_map
 
     def known(self, name: str) -> Declared | None:
         """What the entry is so far, from this writer or else from its base."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from types import TracebackType
 from typing import Any, TypeVar
@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from kvexport.boxes import Box
 from kvexport.dtypes import Array, name_of
-from kvexport.errors import CheckpointError, StoreError
+from kvexport.errors import CheckpointError
+from kvexport.findings import note
 from kvexport.format.catalog import LIVE
-from kvexport.format.envelope import KEY_MAPS
 from kvexport.format.manifest import Entry, Manifest, full_names
 from kvexport.keys import Keys
 from kvexport.options import WriteOptions, added_to, checked, deciding_content
@@ -33,17 +33,14 @@ from kvexport.writer.calls import Calls
 from kvexport.writer.compare import compare
 from kvexport.writer.feeds.slices import ArraySlice
 from kvexport.writer.forms import choose, default_vector
-from kvexport.writer.key_maps import (
-    check_key_maps,
-    lost_key_maps,
-    sharing_warnings,
-    unshared,
-)
+from kvexport.writer.gate import act
+from kvexport.writer.key_maps import check_key_maps, unshared
 from kvexport.writer.leave_out import leave_out
-from kvexport.writer.plan import Plan, delta_warnings, plan_all, plan_stored
+from kvexport.writer.plan import Plan, new_entries, plan_all, plan_stored
 from kvexport.writer.publish import Draft, Origin, publish
 from kvexport.writer.report import Report
 from kvexport.writer.staging import Declared, Part, Staged, Stager, store_part
+from kvexport.writer.ties import reshared, retied
 
 _LARGE_BYTES = 16 << 20
 
@@ -125,10 +122,14 @@ class DBWriter:
         with self._step(name, self._tensor_names) as name:
             self._calls.add_slice(name, shape, start, as_array(values), table)
 
-    def add_rows(self, name: str, keys: Keys, vectors: Any) -> None:
-        """Rows [n, dim] under integer or string keys, in any order and any number of calls."""
+    def add_rows(self, name: str, keys: Keys, vectors: Any, *, by_row: bool = False) -> None:
+        """Rows [n, dim] under integer or string keys, in any order and any number of calls.
+
+        A matrix that has ids takes those, unless its rows are given `by_row`.
+        """
         with self._step(name, self._table_names) as name:
-            self._calls.add_rows(name, keys, vectors)
+            by_row = checked("by_row", by_row, bool)
+            self._calls.add_rows(name if by_row else self._calls.taking_ids(name), keys, vectors, by_row=by_row)
 
     def add_keys(self, name: str, ids: Keys, rows: Keys | None = None) -> None:
         """Lay ids over a matrix, so that its name takes them in lookups. Without `rows`, id `i` names row `i`.
@@ -136,12 +137,12 @@ class DBWriter:
         With `rows` there may be any number of calls, and in a delta the ids join those of the base.
         """
         with self._step(name, self._table_names) as name:
-            self._calls.add_keys(name, ids, rows)
+            self._calls.add_keys(self._calls.taking_ids(name), ids, rows)
 
     def delete_rows(self, name: str, keys: Keys) -> None:
         """In a delta, remove rows. Keys that are not there are ignored; of several calls on a key, the last counts."""
         with self._step(name, self._table_names) as name:
-            self._calls.delete_rows(name, keys)
+            self._calls.delete_rows(self._calls.taking_ids(name), keys)
 
     def finish(self) -> Report | None:
         """Publish the version. A job's writer only hands in its part, and gets no report: see `Store.commit`."""
@@ -169,7 +170,8 @@ class DBWriter:
     def runner(self) -> Runner:
         """A writer that expects no size gets workers only on request, since its process is likely to be training."""
         if self._options.engine == "ray" and not uses_ray(self._options):
-            self.draft_report.warn("Ray is not running and RAY_ADDRESS is not set, so this runs on local processes")
+            local = note("Ray is not running and RAY_ADDRESS is not set, so this runs on local processes")
+            act([local], self.draft_report)
         engine = self._workers.enter_context(start_engine(self._options, self._expected_bytes))
         return Runner(self._workspace, engine, self._progress)
 
@@ -211,8 +213,7 @@ class DBWriter:
         key_maps = (base.key_maps if self._partial else {}) | part.key_maps
         plans, key_maps = leave_out(self._workspace, self._erased.tables, plans, key_maps, staying, report)
         if self._partial and self._lease.pending.base:
-            for warning in (*delta_warnings(plans, staying), *sharing_warnings(self._base, part.key_maps)):
-                report.warn(warning)
+            act(new_entries(plans, staying), report)
         if self._options.layout:
             given = {plan.name for plan in plans}
             plans += plan_stored(
@@ -220,9 +221,10 @@ class DBWriter:
             )
         entries, segments = self._store(plans, base := replace(base))
         changed = replace(base, entries={}, steps={}, options=self._recorded, key_maps=key_maps)
-        manifest = changed.with_entries(staying | entries, segments)
+        manifest = changed.with_entries(staying | (retied(base, entries) if self._partial else entries), segments)
+        if self._partial and part.key_maps:
+            manifest = reshared(self._base, manifest)
         check_key_maps(manifest)
-        self._check_ids_stay(manifest)
         # A checkpoint's increment has a lineage. Though partial, it brings its base up to a whole checkpoint.
         origin, is_update = self._origin, bool(self._partial and self._lease.pending.base and not self._origin.lineage)
         if not (is_update or origin.streamed):
@@ -243,15 +245,6 @@ class DBWriter:
         """Gives the new entries, and how many records each new segment holds. It may add to the manifest's log."""
         report, repack = self.draft_report, bool(self._options.layout) or not self._partial
         return build(self.runner, compare(self.runner, plans, report, repack=repack), self.layout, report)
-
-    def _check_ids_stay(self, manifest: Manifest) -> None:
-        if self._lease.pending.base:
-            for loss in lost_key_maps(self._base, manifest):
-                raise CheckpointError(f"{loss}, or export it without --delta")
-        elif self._live and KEY_MAPS in self._live.requires:
-            with suppress(StoreError):  # A damaged version must not keep out the one that replaces it.
-                for loss in lost_key_maps(self._lease.model.manifest(self._live), manifest):
-                    self.draft_report.warn(loss)
 
     @contextmanager
     def _aborting(self) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from msgspec.structs import replace
@@ -71,21 +71,6 @@ def unshared(base: Manifest, changed: Mapping[str, KeyMap]) -> Manifest:
             own = vocabulary_name(name if name in changed else first_left.setdefault(key_map.vocabulary, name))
             entries[own], key_maps[name] = base.entries[key_map.vocabulary], replace(key_map, vocabulary=own)
     return replace(base, entries=entries, key_maps=key_maps)
-
-
-def sharing_warnings(base: Manifest, changed: Mapping[str, KeyMap]) -> Iterator[str]:
-    left_alone = {key_map.vocabulary: name for name, key_map in base.key_maps.items() if name not in changed}
-    for name, key_map in base.key_maps.items():
-        if name in changed and (other := left_alone.get(key_map.vocabulary)):
-            yield f"{name!r} shared its ids with {other!r}, which keeps the old ones; change both to keep them alike"
-
-
-def lost_key_maps(old: Manifest, new: Manifest) -> Iterator[str]:
-    """A name that stops taking ids gives its callers other ids' rows."""
-    names = new.table_names()
-    for name in old.key_maps:
-        if name in names and names[name] not in new.key_maps and not new.entries[names[name]].form.key_type:
-            yield f"{name!r} takes ids in the live version, but row numbers in this one; give its ids with --keys"
 
 
 def check_counts(part: Part, entries: Mapping[str, Entry]) -> None:

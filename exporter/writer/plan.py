@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from msgspec.structs import replace as changed
 
 from kvexport.errors import CheckpointError
+from kvexport.findings import Finding, note
 from kvexport.format.form import Form
 from kvexport.format.manifest import Entry, Layer
 from kvexport.options import ContentOptions
@@ -93,15 +94,8 @@ def plan_stored(model: Model, entries: Mapping[str, Entry]) -> list[Plan]:
     return plans
 
 
-def delta_warnings(plans: Sequence[Plan], base: Mapping[str, Entry]) -> Iterator[str]:
-    """What a partial writer may do, but is more likely to have done by mistake."""
-    given = {plan.name for plan in plans}
-    left_alone = {entry.layers: name for name, entry in base.items() if entry.layers and name not in given}
+def new_entries(plans: Sequence[Plan], base: Mapping[str, Entry]) -> Iterator[Finding]:
     for plan in plans:
-        if plan.entry.is_vocabulary:
-            continue
-        if plan.name not in base:
+        if plan.name not in base and not (plan.entry.is_vocabulary or plan.entry.hidden):
             kind = "table" if plan.entry.table else "tensor"
-            yield f"this delta adds the {kind} {plan.name!r}, which its base lacks; check the name for a typo"
-        elif twin := left_alone.get(base[plan.name].layers):
-            yield f"{plan.name!r} was tied to {twin!r}, which this delta leaves as it was; write both to keep the tie"
+            yield note(f"this delta adds the {kind} {plan.name!r}, which its base lacks; check the name for a typo")

@@ -9,22 +9,34 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from kvexport.backends.errors import BadObjectError
 from kvexport.errors import ConflictError, StoreError
-from kvexport.format.catalog import LIVE, Catalog, Version, export_of
+from kvexport.findings import Finding, hold, note
+from kvexport.format.catalog import LIVE, Catalog, Pending, Version, export_of
 from kvexport.format.manifest import Manifest
 from kvexport.format.retention import surplus
 from kvexport.options import PublishOptions
-from kvexport.snapshots.diff import diff_table
 from kvexport.snapshots.info import keying
 from kvexport.snapshots.snapshot import Snapshot
-from kvexport.versions.admission import BEHIND, Admission, ErasedError, Moves, OvertakenError, admit
+from kvexport.versions.admission import (
+    BEHIND,
+    WAITS,
+    Admission,
+    ErasedError,
+    Moves,
+    OvertakenError,
+    UncheckedError,
+    admit,
+    is_behind,
+)
 from kvexport.versions.cleanup import kept_erased_keys, prune, remove_scratch, sweep
 from kvexport.versions.erased import read_erased
 from kvexport.versions.lease import Lease
-from kvexport.versions.model import Model
 from kvexport.versions.presence import check_present
 from kvexport.workers.tasks import HERE, Runner
 from kvexport.workers.workspace import Workspace
+from kvexport.writer.checks import Checks
+from kvexport.writer.gate import act
 from kvexport.writer.rebase import rebased
 from kvexport.writer.report import Report, log
 from kvexport.writer.rewrite import Rewriter
@@ -57,8 +69,7 @@ class Draft:
 def publish(lease: Lease, workspace: Workspace, draft: Draft, options: PublishOptions, report: Report) -> None:
     """Completes the report."""
     begun = lease.pending
-    model, base, live, head = lease.model, lease.pending.base, lease.pending.live, lease.pending.head
-    limits = [*report.held_back, *_beyond_limits(model, draft.manifest, options)]
+    model, live, held_by_source = lease.model, lease.pending.live, report.held_back
     fresh = [segment for segment in draft.manifest.segments if export_of(segment) == lease.export]
     if fresh and live:  # Lookups under load must not wait for the disk when they move over.
         model.shelf.prefetch(fresh)
@@ -66,8 +77,11 @@ def publish(lease: Lease, workspace: Workspace, draft: Draft, options: PublishOp
         check_present(model, draft.manifest)
     while True:
         try:
-            entered, catalog = _enter(lease, workspace.new_name("manifest"), draft, options, limits, report)
+            report.held_back = list(held_by_source)
+            entered, catalog = _enter(lease, workspace.new_name("manifest"), draft, options, report)
             break
+        except UncheckedError:
+            continue
         except ErasedError:
             if draft.origin.streamed:
                 raise
@@ -85,22 +99,15 @@ def publish(lease: Lease, workspace: Workspace, draft: Draft, options: PublishOp
     _describe(draft.manifest, Snapshot.of(model, 0, draft.manifest), report)
     for reason in () if BEHIND in report.held_back else report.held_back:  # One that is behind is not finished yet.
         log.warning("version %d of %r is stored, but not live: %s", report.version, model.name, reason)
-    # A checkpoint's increment has a lineage. It holds all that happened since its base, so any base will do.
-    if report.live and base and base.number != live and base != head and not draft.origin.lineage:
-        effect = f"it undoes the live {live}" if base.number < (live or 0) else "all of that staged version is live too"
-        report.warn(f"this delta lies over version {base.number}, so {effect}")
     if report.live and not entered.over and catalog.previously_live:
-        _warn_of_replaced(catalog.find(catalog.previously_live[-1]), entered, report)
+        act(_of_replaced(catalog.find(catalog.previously_live[-1]), entered), report)
     published = {entered.manifest, *draft.manifest.objects()}
     _tidy(lease, published, options, entered, report, sweeping=kept_erased_keys(catalog, begun))
 
 
-def _enter(
-    lease: Lease, name: str, draft: Draft, options: PublishOptions, limits: list[str], report: Report
-) -> tuple[Version, Catalog]:
+def _enter(lease: Lease, name: str, draft: Draft, options: PublishOptions, report: Report) -> tuple[Version, Catalog]:
     manifest, origin, base = draft.manifest, draft.origin, lease.pending.base
     updated = base if draft.is_update else None
-    report.held_back = [*(() if options.allow_nan else _nan_rows(manifest)), *limits]
     if updated and updated.run and origin.run not in (None, updated.run):
         raise ConflictError(
             f"version {updated.number} of {lease.model} is from the run {updated.run!r}, so it cannot take rows of "
@@ -119,12 +126,17 @@ def _enter(
         bytes_written=report.bytes_written,
         base=base.number if base else None,
         over=updated.full if updated else None,
-        held_back=tuple(report.held_back[:10]),
         requires=manifest.requires(),
         **origin._asdict(),
     )
+    live, before = _live(lease, draft, version)
+    checks = Checks(lease.model, before, manifest, options)
+    act([*_of_base(lease.pending, draft, options), *checks.of_changes(is_update=draft.is_update)], report)
+    adds_up = not report.held_back
+    act(checks.of_values(), report)
     lease.model.store_manifest(name, manifest)
-    admission = Admission(version, options.label, bool(options.stage), not limits, draft.positions)
+    version = replace(version, held_back=tuple(report.held_back[:10]))
+    admission = Admission(version, options.label, bool(options.stage), adds_up, draft.positions, live)
 
     def enter(catalog: Catalog) -> tuple[Version, Catalog]:
         entered = admit(catalog, lease, admission)
@@ -133,6 +145,36 @@ def _enter(
         return entered, catalog
 
     return lease.model.update(enter)
+
+
+def _live(lease: Lease, draft: Draft, new: Version) -> tuple[Version | None, Manifest | None]:
+    """The live version, and what the new one is to be compared with. A damaged one must not keep out its successor."""
+    catalog = lease.model.catalog()
+    live = catalog.find(LIVE)
+    if live is None or live == lease.pending.base:
+        return live, draft.base if live else None
+    compared = live
+    if is_behind(catalog, new):  # It will get the tables and rows that were streamed, so it does not lose those.
+        line = {live.full, live.number, *catalog.previously_live}
+        stored = [v for v in catalog.versions if v.number in line and v.full == live.full and not v.streamed]
+        compared = stored[-1] if stored else live
+    try:
+        return live, lease.model.manifest(compared)
+    except BadObjectError:
+        return (live, None) if compared in lease.model.catalog().versions else _live(lease, draft, new)
+
+
+def _of_base(pending: Pending, draft: Draft, options: PublishOptions) -> Iterator[Finding]:
+    """A delta has all of its base, so its going live would be that base's too."""
+    base, current = pending.base, (pending.live, pending.head and pending.head.number)
+    if not draft.is_update or draft.origin.streamed or base is None or base.number in current:
+        return
+    over = f"it lies over version {base.number}"
+    if failed := [reason for reason in base.held_back if reason not in WAITS]:
+        yield hold(f"{over}, which was held back: {failed[0]}. Promote this version to accept both")
+    elif not options.stage:
+        effect = f"undo the live version {pending.live}" if base.number < (pending.live or 0) else "publish that too"
+        yield hold(f"{over}, which is not live, so it would {effect}. Promote this version to accept that")
 
 
 def _clear(workspace: Workspace, draft: Draft) -> None:
@@ -160,13 +202,11 @@ def _rebase(lease: Lease, draft: Draft, overtaken: OvertakenError) -> None:
     draft.manifest, draft.base, lease.pending = manifest, newer, replace(lease.pending, base=head, head=head)
 
 
-def _warn_of_replaced(old: Version | None, new: Version, report: Report) -> None:
+def _of_replaced(old: Version | None, new: Version) -> Iterator[Finding]:
     if old and old.streamed and old.run != new.run:
-        report.warn(f"this export is not of the run {old.run!r} (see --run), so that run's stream can write no more")
+        yield note(f"this export is not of the run {old.run!r} (see --run), so that run's stream can write no more")
     if old and old.run == new.run and old.step is not None and new.step is not None and new.step < old.step:
-        report.warn(
-            f"this export is of step {new.step}, and replaces version {old.number} of the later step {old.step}"
-        )
+        yield note(f"this export is of step {new.step}, and replaces version {old.number} of the later step {old.step}")
 
 
 def _describe(manifest: Manifest, snapshot: Snapshot, report: Report) -> None:
@@ -178,30 +218,10 @@ def _describe(manifest: Manifest, snapshot: Snapshot, report: Report) -> None:
     report.sample_keys = {n: report.sample_keys[entry] for n, entry in listing.items() if entry in report.sample_keys}
 
 
-def _nan_rows(manifest: Manifest) -> Iterator[str]:
-    for name, entry in manifest.entries.items():
-        if nan_rows := entry.totals.nan_rows:
-            yield f"{name!r} has NaN in {nan_rows} of its {entry.totals.records} rows (--allow-nan accepts that)"
-
-
-def _beyond_limits(model: Model, manifest: Manifest, options: PublishOptions) -> Iterator[str]:
-    limited = options.max_row_drop is not None or options.max_drift is not None
-    if not (version := model.catalog().find(LIVE) if limited else None):
-        return
-    live, new = Snapshot.of(model, version.number, model.manifest(version)), Snapshot.of(model, 0, manifest)
-    for name, before in live.tables.items():
-        after = new.tables.get(name) or new.tensors.get(name)
-        rows = after.shape[0] if after and after.shape else 0
-        if options.max_row_drop is not None and before.rows - rows > options.max_row_drop * before.rows:
-            yield f"{name!r} fell from {before.rows} to {rows} rows, more than --max-row-drop {options.max_row_drop:g}"
-        if options.max_drift is not None and (drift := diff_table(live, new, name).drift) > options.max_drift:
-            yield f"the rows of {name!r} drifted by {drift:.3g}, more than --max-drift {options.max_drift:g}"
-
-
 def _tidy(
     lease: Lease, published: set[str], options: PublishOptions, entered: Version, report: Report, *, sweeping: bool
 ) -> None:
-    """The version is out, so a failure here is only worth a warning."""
+    """The version is out, so a failure here is only worth a note."""
     shelf, retention = lease.model.shelf, options.retention()
     try:
         shelf.remove({name for name in shelf.names() if export_of(name) == lease.export} - published)
@@ -210,4 +230,4 @@ def _tidy(
         if retention and BEHIND not in entered.held_back:
             report.pruned = prune(lease.model, retention)
     except StoreError as error:
-        report.warn(f"the version is stored, but cleaning up failed; run prune. The cause: {error}")
+        act([note(f"the version is stored, but cleaning up failed; run prune. The cause: {error}")], report)

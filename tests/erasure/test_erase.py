@@ -74,7 +74,7 @@ def test_a_table_in_several_segments_and_a_table_erased_whole(lmdb, lmdb_url, mo
 @pytest.mark.parametrize("command", ["prune", "erase"])
 def test_a_pruned_table_does_not_live_on_beside_an_unchanged_one(store, store_url, command):
     write_history(store)
-    with store.writer("m", "live", label="canary", keep=1 if command == "erase" else None) as writer:
+    with store.writer("m", "live", label="canary", max_row_drop=1, keep=1 if command == "erase" else None) as writer:
         writer.delete_rows("t", KEYS[:40])  # So many that the table is written whole.
     assert held(store_url, KEYS[3], VECTORS[3]) == [True, True]
     if command == "prune":
@@ -122,7 +122,7 @@ def test_a_key_stays_erased_when_its_table_changes_its_type_of_keys(lmdb):
 @pytest.mark.parametrize("base", [None, "live"])
 def test_a_writer_in_progress_publishes_without_them(store, store_url, base):
     write_history(store)
-    with store.writer("m", base) as writer:
+    with store.writer("m", base, allow_changes=True, max_row_drop=1) as writer:
         writer.add_rows("t", KEYS[:8], 2 * VECTORS[:8])
         assert store.erase("m", "t", KEYS[:1]).exports_in_progress == 1
     assert writer.report.live

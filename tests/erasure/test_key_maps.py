@@ -120,7 +120,7 @@ def test_tied_tables_lose_the_row_together(lmdb, lmdb_url, tmp_path, by_id):
 def test_an_id_is_never_taken_for_a_row_number(lmdb):
     with lmdb.writer("m") as writer:
         writer.add("t", VECTORS, table=True)
-    write(lmdb, list(range(39, -1, -1)))
+    write(lmdb, list(range(39, -1, -1)), allow_changes=True)
     assert "no list of the ids of 't'" in lmdb.erase("m", "t", [3]).warnings[0]
     assert [lmdb.snapshot("m", number).tensor("t").tolist() for number in (1, 2)] == [blanked(), blanked(36)]
 

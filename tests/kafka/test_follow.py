@@ -333,7 +333,7 @@ def test_each_message_counts_once_after_sigkill_and_sigterm_publishes(store, sto
             if report["version"] > 3:
                 break
     topic.send(upsert(sent))
-    with store.stream("m") as stream:
+    with store.stream("m", max_row_drop=1) as stream:
         landed = rows(store)
         assert 0 < len(landed) == sum(stream.positions.values()) <= sent
         stream.delete_rows("user", list(landed))  # A message that counted twice would bring its row back.

@@ -55,9 +55,9 @@ def test_ids_that_lie_elsewhere_are_inherited_from_any_directory(lmdb, monkeypat
 
 def test_a_table_does_not_fall_back_to_row_numbers_unnoticed(lmdb):
     lmdb.export(save("one"), "m", keys=KEYS)
-    with pytest.raises(CheckpointError, match="'extra' takes ids in the live version, but row numbers"):
-        lmdb.export("one", "m", delta=True, keys={"user": "ids.txt"})
-    assert any("'user' takes ids in the live" in warning for warning in lmdb.export("one", "m").warnings)
+    by_row = {"by_row": "extra", "keys": {"user": "ids.txt"}}
+    for delta in (False, True):
+        assert "'extra' is looked up by row numbers" in lmdb.export("one", "m", delta=delta, **by_row).held_back[0]
 
 
 def test_credentials_are_never_stored_or_shown(lmdb, caplog):
@@ -103,7 +103,7 @@ def test_diff_and_the_limits_go_by_id(store):
     assert (user.added, user.removed, user.changed, user.drift) == (1, 1, 0, 0)
     shutil.copy("one/ids.txt", "two")
     assert "drifted" in store.export("two", "m", delta=True, max_drift=0.01).held_back[0]
-    with store.writer("m", base="live", max_row_drop=0.2) as writer:
+    with store.writer("m", base="live", max_row_drop=0.2, allow_changes=True) as writer:
         writer.delete_rows("user", [3, 50])
     assert writer.report.held_back == ["'user' fell from 6 to 4 rows, more than --max-row-drop 0.2"]
 
@@ -161,7 +161,7 @@ def test_restore_writes_rows_and_shared_ids_once(store):
 
 def test_restored_ids_outdate_those_that_a_delta_would_inherit(lmdb):
     lmdb.export(save("one"), "m", keys=KEYS)
-    with lmdb.writer("m", base="live") as writer:
+    with lmdb.writer("m", base="live", allow_changes=True) as writer:
         writer.add("user", vectors_of(LATER))
         writer.add_keys("user", LATER)
     lmdb.restore("m", "out.safetensors")

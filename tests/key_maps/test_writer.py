@@ -60,7 +60,7 @@ def test_no_chain_of_deltas_gives_an_id_the_row_of_another(store_url):
         for new in range(100, 116):
             table, row, how = choose.choice(list(KEYS)), choose.randrange(len(IDS)), new % 3
             ids = owners[table]
-            with store.writer("m", base="live", keep=2) as writer:
+            with store.writer("m", base="live", keep=2, allow_changes=True) as writer:
                 old, ids[row] = ids[row], new
                 if how == 0:
                     choose.shuffle(ids)
@@ -80,11 +80,10 @@ def test_no_chain_of_deltas_gives_an_id_the_row_of_another(store_url):
 
 
 @pytest.mark.parametrize(("changed", "other"), [("user", "extra"), ("extra", "user")])
-def test_a_change_to_shared_ids_stays_with_its_table(store, changed, other):
+def test_an_allowed_change_to_shared_ids_stays_with_its_table(store, changed, other):
     store.export(save("one"), "m", keys=KEYS)
-    with store.writer("m", base="live", keep=1) as writer:
+    with store.writer("m", base="live", keep=1, allow_changes=True) as writer:
         writer.delete_rows(changed, IDS[:1])
-    assert [f"{changed!r} shared its ids with {other!r}" in warning for warning in writer.report.warnings] == [True]
     assert_holds(store.snapshot("m"), IDS[1:], [changed])
     assert_holds(store.snapshot("m"), IDS, [other])
 
@@ -127,7 +126,7 @@ def test_a_hashing_layer_has_no_ids_to_change(lmdb, method):
 def test_a_quantised_table_takes_ids_and_new_rows(store):
     store.export(CASES / "torchrec_quantised/model/model.pt", "m", **case_of("torchrec_quantised")["options"])
     matrix, row = store.snapshot("m").tensor("t_item"), np.arange(32, dtype=np.float32)[None] % 16
-    with store.writer("m", base="live") as writer:
+    with store.writer("m", base="live", allow_changes=True) as writer:
         writer.add_keys("t_item", ["a", "b"], [4, 2])
         writer.add_rows("t_item", ["b"], row)
     assert store.snapshot("m").lookup("t_item", ["a", "b"]).vectors.tolist() == [matrix[4].tolist(), *row.tolist()]

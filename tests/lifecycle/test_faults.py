@@ -216,6 +216,7 @@ def test_an_export_and_its_readers_survive_a_resharding(tmp_path):
 
         write_table(store, KEYS, VECTORS)
         disturbed(store, checkpoint(tmp_path, {"t": (keys, vectors)}), reshard, "begun")
+        store.promote("m", 2)  # Its rows are wider.
         assert np.array_equal(store.snapshot("m").lookup("t", keys).vectors, vectors)
 
 

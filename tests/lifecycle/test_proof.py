@@ -71,7 +71,7 @@ def test_diff_counts_rows_and_measures_how_far_they_moved(store_url, tmp_path):
             "m",
         )
         store.export(checkpoint(tmp_path / "b", {"t": ([1, 2, 3, 9], moved)}, {"b": ones[0], "c": moved[1]}), "m")
-        found = store.diff("m")
+        found = store.diff("m", 1, 2)
     assert found.tables["t"] == TableDiff("changed", 1, 1, 2, 4.0, 6.0, pytest.approx((40 / 12) ** 0.5))
     assert found.tables["old"] == TableDiff("removed", removed=1)
     assert (found.old, found.new, found.tensors) == (1, 2, {"b": "same", "c": "changed"})

@@ -29,7 +29,7 @@ def users(store):
 
 @pytest.fixture
 def mixed(store):
-    with store.writer("mixed") as writer:
+    with store.writer("mixed", allow_nan=True) as writer:
         writer.add_rows("user", IDS, ROWS.astype(ml_dtypes.bfloat16))
         writer.add_rows("User", IDS.view(np.uint64), ROWS.astype(np.int8))
         writer.add_rows("../words", WORDS, ROWS.astype(np.float16))
@@ -61,7 +61,7 @@ def rows_of(snapshot, table):
 
 def assert_round_trip(store, url, snapshot, out, format=None):
     restore(snapshot, out, format)
-    kvexport.export(out, store=url, model="again")
+    kvexport.export(out, store=url, model="again", allow_nan=True)
     assert everything(store.snapshot("again")) == everything(snapshot)
 
 
@@ -82,7 +82,7 @@ def test_every_kind_of_entry_comes_back(store, lmdb_url, mixed, tmp_path, format
     ],
 )
 def test_checkpoints_come_back(store, lmdb_url, tmp_path, format, case, options):
-    kvexport.export(CORPUS / case / "model", store=lmdb_url, model="first", **options)
+    kvexport.export(CORPUS / case / "model", store=lmdb_url, model="first", allow_nan=True, **options)
     assert_round_trip(store, lmdb_url, store.snapshot("first"), tmp_path / "out", format)
 
 

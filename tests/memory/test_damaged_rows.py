@@ -105,7 +105,7 @@ def test_a_pruned_version_is_not_damage(store_url, monkeypatch, caplog):
 
         def prune_first(*work):
             monkeypatch.setattr(loader, "_scan_elsewhere", scan)
-            write_table(store, KEYS, -VECTORS, keep=1)
+            write_table(store, KEYS, -VECTORS, keep=1, allow_changes=True)
             return scan(*work)
 
         monkeypatch.setattr(loader, "_scan_elsewhere", prune_first)

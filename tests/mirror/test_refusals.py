@@ -25,7 +25,7 @@ def test_rows_that_are_damaged_at_the_source_go_nowhere(source, bucket, target, 
     source, target = (url.replace("lmdb://", f"{kind}://") for url in (source, target))
     publish(source, 1)
     mirrored(source, bucket, target)
-    _, vectors = publish(source, 2, rows=10, **({"base": "live"} if delta else {}))
+    _, vectors = publish(source, 2, rows=10, max_row_drop=1, **({"base": "live"} if delta else {}))
     flip_a_bit(source, vectors[7].tobytes())
     for url in (target, bucket):
         before = files(url)["/models/m/catalog"]

@@ -14,12 +14,12 @@ def from_checkpoint(store, directory, value, step, **options):
     return store.export(checkpoint(directory / str(step), tables, step=step), "m", run="run7", **options)
 
 
-@pytest.mark.parametrize("run", ["run8", None])
-def test_an_export_of_another_run_fences_the_stream_off(store, run):
+@pytest.mark.parametrize(("run", "step"), [("run8", 150), (None, 201)])
+def test_an_export_of_another_run_fences_the_stream_off(store, run, step):
     export(store)
     stream = streaming(store)
     push(stream, 1, 1, 201)
-    report = export(store, 50, step=150, run=run)
+    report = export(store, 50, step=step, run=run)
     assert report.live
     assert "can write no more" in report.warnings[0]
     for call in (lambda: push(stream, 2, 2, 202), stream.close, lambda: streaming(store)):

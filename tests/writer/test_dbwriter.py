@@ -63,7 +63,7 @@ def test_a_table_larger_than_every_buffer(store, monkeypatch, strings):
     ids=lambda values: f"{values.dtype}{list(values.shape)}",
 )
 def test_tensors_come_back_bit_for_bit(store, values):
-    with store.writer("m") as writer:
+    with store.writer("m", allow_nan=True) as writer:
         writer.add("../{odd} name\n", values)
     got = store.snapshot("m").tensor("../{odd} name\n")
     assert (got.shape, got.dtype.name, got.tobytes()) == (

@@ -26,7 +26,7 @@ def test_a_compared_delta_writes_only_what_differs(store, tmp_path, monkeypatch,
         tmp_path / "b", {"t": (keys[::-1], vectors[::-1])}, {"emb": matrix, "same": VECTORS[0], "moved": VECTORS[3]}
     )
 
-    report = store.export(source, "m", delta=True)  # The dtype is the live version's.
+    report = store.export(source, "m", delta=True, allow_changes=True)  # The dtype is the live version's.
     store.export(source, "whole", dtype=dtype)
     delta, whole = store.snapshot("m"), store.snapshot("whole")
     assert (report.rows_written, report.rows_deleted, report.base) == (24, 10, 1)
@@ -57,7 +57,7 @@ def test_the_last_call_on_a_key_counts(store):
 
 def test_every_row_can_be_deleted_and_rows_added_again(store):
     write_table(store, ["a", "b"], VECTORS[:2])
-    with store.writer("m", base="live") as writer:
+    with store.writer("m", base="live", max_row_drop=1) as writer:
         writer.delete_rows("t", ["a", "b"])
     assert scanned(store.snapshot("m")) == {}
     write_table(store, ["b"], VECTORS[:1], base="live")
@@ -137,7 +137,7 @@ def test_a_short_name_in_a_delta_means_the_bases_entry(lmdb_url):
     assert rows.found.all() and np.array_equal(rows.vectors[0], VECTORS[0])
 
 
-def test_what_a_delta_would_silently_lose_is_refused_or_said(lmdb_url):
+def test_what_a_delta_would_silently_lose_is_refused_or_held(lmdb_url):
     store = kvexport.open_store(lmdb_url)
     write_table(store, KEYS, VECTORS.astype(np.float16))
     with pytest.raises(kvexport.CheckpointError, match="takes add_rows"), store.writer("m", base="live") as writer:
@@ -145,7 +145,7 @@ def test_what_a_delta_would_silently_lose_is_refused_or_said(lmdb_url):
     with pytest.raises(kvexport.CheckpointError, match="overflow"):
         write_table(store, [1], [[1e6] * 8], base="live")
     write_table(store, [1], [[1] * 8], base="live")
-    assert "undoes the live 2" in write_table(store, [2], [[1] * 8], base=1).warnings[0]
+    assert "undo the live version 2" in write_table(store, [2], [[1] * 8], base=1).held_back[0]
 
 
 def test_a_writers_dtype_joins_those_that_later_deltas_inherit(lmdb_url, tmp_path):

@@ -43,10 +43,10 @@ def test_embedding_matrices_are_recognised_and_flags_override_it(lmdb_url, tmp_p
 
 def test_include_and_exclude(lmdb_url, tmp_path):
     source = checkpoint(tmp_path, {}, dict.fromkeys(["a/x", "a/y", "b[0]", "c"], VECTORS[0]))
-    report, snapshot = exported(lmdb_url, source, include=["a/*", "b[0]", "typo*"], exclude="*/y")
+    report, snapshot = exported(lmdb_url, source, include=["a/*", "b[0]"], exclude="*/y")
     assert list(snapshot.tensors) == ["a/x", "b[0]"]
-    typo, no_table = report.warnings
-    assert "--include 'typo*' matches nothing" in typo and "no embedding table is exported" in no_table
+    (no_table,) = report.warnings
+    assert "no embedding table is exported" in no_table
     with pytest.raises(kvexport.CheckpointError, match="nothing to export: all its 4 entries are excluded"):
         exported(lmdb_url, source, exclude="*")
 

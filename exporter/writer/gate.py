@@ -1,0 +1,26 @@
+"""The one place that acts on findings, whether an export, a writer, a job, a stream or a copy made them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from kvexport.errors import CheckpointError
+from kvexport.findings import Finding
+from kvexport.writer.report import Report
+
+
+def refuse(findings: Iterable[Finding]) -> None:
+    """All refusals come in one error, so that one more try can settle them."""
+    if refusals := dict.fromkeys(finding.text for finding in findings if finding.kind == "refusal"):
+        raise CheckpointError("\n".join(refusals))
+
+
+def act(findings: Iterable[Finding], report: Report) -> None:
+    """A version whose report has a hold when it is published is stored, but gets no label."""
+    findings = list(findings)
+    refuse(findings)
+    for finding in findings:
+        if finding.kind == "note":
+            report.warn(finding.text)
+        elif finding.text not in report.held_back:
+            report.held_back.append(finding.text)
