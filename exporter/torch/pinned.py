@@ -4,18 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property, partial
+from inspect import isfunction
 from typing import Any
 
 import torch
 from torch import nn
 
 from kvexport.snapshots.info import TensorInfo
-from kvexport.snapshots.queries import OnMissing
 from kvexport.torch.arrays import as_tensor
+from kvexport.torch.entries import listed, locate, takes_ids
+from kvexport.torch.origins import address
 from kvexport.torch.sources import Source
-from kvexport.torch.tables import Ids, StandIn, Table, fetch_ahead
+from kvexport.torch.stand_in import StandIn, table_of
+from kvexport.torch.tables import Ids, Table, TableOptions, fetch_ahead
 from kvexport.torch.template import Template
-from kvexport.torch.weights import Weight, key_map_of, locate, takes_ids, unwrapped
+from kvexport.torch.watch import Proofs
+from kvexport.torch.weights import Weight
+from kvexport.wrappers import Names
 
 Prefetch = Callable[..., Mapping[str, Ids]]
 
@@ -24,63 +30,88 @@ class Pinned:
     """The model at one `version`. Call it for a pass, or use `model` for its other methods."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        source: Source,
-        entries: Mapping[Weight, TensorInfo],
-        values: Mapping[Weight, torch.Tensor],
-        prefetch: Prefetch | None,
+        self, loader: Loader, source: Source, entries: Mapping[Weight, TensorInfo], dense: Mapping[Weight, torch.Tensor]
     ) -> None:
-        self.model, self.version = model, source.version
-        self.source, self.entries, self.values, self._prefetch = source, entries, values, prefetch
-        self._tables = {
-            unwrapped(name).removesuffix("weight").removesuffix("."): value
-            for weight, value in values.items()
-            for name in weight.names
-            if weight.layers
+        self.version, self.source, self.entries, self.dense = source.version, source, entries, dense
+        values = dict(dense) | {
+            weight: StandIn.of(Table(source, info, weight, loader.options), dense.get(weight))
+            for weight, info in entries.items()
+            if weight.is_table or takes_ids(info)
         }
+        self._model, self._prefetch, self._proofs = loader.template.filled(values), loader.prefetch, loader.proofs
+        self._loaded = {
+            address(value): weight.name for weight, value in dense.items() if _has_numeric_ids(values[weight])
+        }
+        self._tables = {name: table_of(value) for w, value in values.items() if w.layers for name in w.names}
+        self._layers = Names({name: name for name in self._tables})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad():
             if self._prefetch:
-                wanted = self._prefetch(*args, **kwargs)
-                if unknown := sorted(wanted.keys() - self._tables.keys()):
-                    raise ValueError(f"prefetch gave {unknown[0]!r}, which is not one of {list(self._tables)!s:.400}")
-                fetch_ahead((self._tables[n], ids if isinstance(ids, tuple) else [ids]) for n, ids in wanted.items())
-            return self.model(*args, **kwargs)
+                wanted = self._prefetch(*args, **kwargs).items()
+                fetch_ahead((self._table(name), ids if isinstance(ids, tuple) else [ids]) for name, ids in wanted)
+            return self._proofs.run("", self._model, self._loaded, *args, **kwargs)
+
+    @cached_property
+    def model(self) -> nn.Module:
+        return self._watched(self._model, "")
+
+    def _watched(self, module: nn.Module, path: str) -> nn.Module:
+        """Give a view of the module, whose methods and those of its parts are watched as a pass is."""
+        if isinstance(module, torch.jit.ScriptModule):
+            return module
+        view = object.__new__(type(module))
+        parts = {name: self._watched(part, f"{path}{name}.") for name, part in module.named_children()}
+        vars(view).update(vars(module), _modules=vars(module)["_modules"] | parts)
+        members = {**{name: getattr(type(module), name, None) for name in dir(type(module))}, **vars(module)}
+        for name, member in members.items():
+            is_own = isfunction(member) and not member.__module__.startswith("torch.nn.")
+            if name == "forward" or (is_own and not name.startswith("_")):
+                vars(view)[name] = partial(self._proofs.run, path + name, getattr(module, name), self._loaded)
+        return view
+
+    def _table(self, layer: str) -> Table | None:
+        if (name := self._layers.get(f"{layer}.weight".lstrip("."))) is None:
+            layers = [name.removesuffix(".weight") for name in self._tables]
+            raise ValueError(f"prefetch gave {layer!r}, which is not one of {listed(layers)}")
+        return self._tables[name]
 
 
 @dataclass
 class Loader:
     template: Template
+    options: TableOptions
     prefetch: Prefetch | None
-    missing: OnMissing | None
     prefix: str | None
-    device: torch.device
+
+    def __post_init__(self) -> None:
+        self.proofs = Proofs(self.template.addresses)
 
     def load(self, source: Source, old: Pinned | None) -> Pinned:
         """Only the weights that differ from those of the `old` version are read."""
         if old and old.source == source:
             return old
-        entries = {
-            weight: key_map_of(infos[0], source) if weight.zero_collision else infos[0]
-            for weight, infos in locate(self.template.weights, source, self.prefix).items()
-        }
-        values, changed = {}, {}
+        entries = {weight: infos[0] for weight, infos in locate(self.template.weights, source, self.prefix).items()}
+        dense, changed = {}, {}
         for weight, info in entries.items():
+            if old and takes_ids(info) != takes_ids(old.entries[weight]):
+                raise ValueError(
+                    f"{info.name!r} takes {'ids' if takes_ids(info) else 'row numbers'} in version "
+                    f"{source.version}, unlike in version {old.version}; if its callers know that, attach again"
+                )
             if weight.is_table:
-                if old and takes_ids(info) != takes_ids(old.entries[weight]):
-                    raise ValueError(
-                        f"{info.name!r} takes {'ids' if takes_ids(info) else 'row numbers'} in version "
-                        f"{source.version}, unlike in version {old.version}; if its callers know that, attach again"
-                    )
-                values[weight] = StandIn.of(Table(source, info, weight, self.missing, self.device))
-            elif old and old.entries[weight] == info:
-                values[weight] = old.values[weight]
+                continue
+            if old and old.entries[weight] == info:
+                dense[weight] = old.dense[weight]
             else:
                 changed[weight] = info.name
         arrays = source.load(list(changed.values()))
         for weight, name in changed.items():
-            tensor = as_tensor(arrays[name], weight.tensor.dtype, self.device)
-            values[weight] = nn.Parameter(tensor, False) if isinstance(weight.tensor, nn.Parameter) else tensor
-        return Pinned(self.template.filled(values), source, entries, values, self.prefetch)
+            tensor = as_tensor(arrays[name], weight.tensor.dtype, self.options.device)
+            dense[weight] = nn.Parameter(tensor, False) if isinstance(weight.tensor, nn.Parameter) else tensor
+        return Pinned(self, source, entries, dense)
+
+
+def _has_numeric_ids(value: torch.Tensor) -> bool:
+    table = table_of(value)
+    return table is not None and not table.takes_strings

@@ -18,7 +18,8 @@ from kvexport.snapshots.info import TableInfo, TensorInfo
 from kvexport.snapshots.snapshot import Snapshot
 from kvexport.torch.arrays import as_array
 from kvexport.torch.changes import Owners, TouchedRows
-from kvexport.torch.weights import Weight, key_map_of, locate, weights_of
+from kvexport.torch.entries import locate
+from kvexport.torch.weights import Weight, weights_of
 
 if TYPE_CHECKING:
     from kvexport.streams.stream import Stream
@@ -45,14 +46,18 @@ class Publisher:
         for name, value in model.state_dict().items():
             if hasattr(value, "local_shards") or hasattr(value, "to_local") or getattr(value, "is_meta", False):
                 raise ValueError(f"{name!r} is sharded or has no values; a Publisher needs the whole model")
-        weights, snapshot = [weight for weight in weights_of(model) if weight.is_saved], stream.snapshot
+        weights, snapshot = weights_of(model), stream.snapshot
         if not snapshot.version:
             raise NotFoundError(f"{snapshot.model!r} has no live version; export the model, and then stream", "version")
         self._model, self._stream, self._dense_every = model, stream, dense_every
         self._entries = locate(weights, snapshot, prefix)
         _check_start(self._entries, snapshot)
         self._owners = {
-            key_map_of(self._entries[weight][0], snapshot).name: Owners(weight.zero_collision)
+            next(
+                t.name
+                for t in snapshot.tables.values()
+                if t.matrix == self._entries[weight][0].name and t.name in snapshot.key_maps()
+            ): Owners(weight.zero_collision)
             for weight in weights
             if weight.zero_collision
         }

@@ -9,6 +9,7 @@ from typing import Any
 from kvexport.dtypes import Array
 from kvexport.server.client import Client
 from kvexport.snapshots.info import TableInfo, TensorInfo
+from kvexport.snapshots.queries import Rows
 from kvexport.snapshots.snapshot import Snapshot
 from kvexport.store import Store
 
@@ -26,8 +27,8 @@ class StoreSource:
         self.snapshot.preload()
         return {name: self.snapshot.tensor(name) for name in names}
 
-    def lookup(self, entries: Mapping[str, Any]) -> list[Array]:
-        return [rows.vectors for rows in self.snapshot.lookup_many(entries).values()]
+    def lookup(self, entries: Mapping[str, Any]) -> list[Rows]:
+        return list(self.snapshot.lookup_many(entries).values())
 
 
 @dataclass
@@ -42,9 +43,9 @@ class ClientSource:
         """Even with no names, this has the server open the version."""
         return self.client.tensors(self.model, names, version=self.version).tensors
 
-    def lookup(self, entries: Mapping[str, Any]) -> list[Array]:
+    def lookup(self, entries: Mapping[str, Any]) -> list[Rows]:
         found = self.client.lookup_many(self.model, entries, version=self.version)
-        return [found[name].vectors for name in entries]
+        return [Rows(found[name].vectors, found[name].found) for name in entries]
 
 
 Source = StoreSource | ClientSource  # Two are equal if one can stand for the other.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +22,36 @@ class ZeroCollision(NamedTuple):
         """The saved ids are those that come out of the module's `input_hash_func`."""
         jagged = sys.modules["torchrec"].JaggedTensor(ids, lengths=torch.tensor([len(ids)]))
         return self.mapper.preprocess({self.table: jagged})[self.table].values()
+
+
+class RawIds(nn.Module):  # type: ignore[misc]
+    """Takes the place of a ManagedCollisionCollection, and leaves the ids as they are."""
+
+    def forward(self, features: Any, **_: Any) -> Any:
+        return features
+
+    def evict(self) -> dict[str, None]:
+        return {}
+
+
+def without_row_numbers(_: nn.Module, __: Any, output: Any) -> Any:
+    """Remapped features and `need_indices` would hold raw ids where the model expects row numbers."""
+    found = output[0] if isinstance(output, tuple) else output
+    if isinstance(found, dict):
+        found = {name: type(one)(one.values(), lengths=one.lengths()) for name, one in found.items()}
+    return (found, None) if isinstance(output, tuple) else found
+
+
+def check_attachable(model: nn.Module, table: ZeroCollision, *, is_loaded: bool) -> None:
+    configs = model.get_submodule(table.path).embedding_configs()
+    uses = Counter(name for config in configs for name in config.feature_names)
+    for is_so, why in (
+        (is_loaded, "its ids are in the store, so it cannot be loaded"),
+        (getattr(table.mapper, "disable_fallback", False), "it has disable_fallback, which changes its bags"),
+        (max(uses.values()) > 1, "tables of its collection share a feature, which TorchRec maps for only one"),
+    ):
+        if is_so:
+            raise ValueError(f"the zero-collision table {table.table!r} cannot be attached: {why}")
 
 
 def is_torchrec(module: nn.Module, file: str, *kinds: str) -> bool:

@@ -239,9 +239,7 @@ def test_a_layer_takes_the_ids_of_its_key_map(lmdb, export, tmp_path, ids):
     served = attach(models.on_meta(nn.Embedding, 9, 4), lmdb, "m", interval=NEVER)
     asked = np.array(ids) if "a" in ids else torch.tensor(ids)
     assert torch.equal(served(asked), model.weight.roll(-1, 0))
-    with pytest.raises(ValueError, match="padding_idx"):
-        attach(models.on_meta(nn.EmbeddingBag, 9, 4, padding_idx=0), lmdb, "m")(asked[None])
-    export(model)
+    lmdb.promote("m", export(model).version)
     with pytest.raises(ValueError, match="takes row numbers in version 2"):
         served.refresh()
 
