@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import ssl
 import time
-from collections.abc import Callable, Coroutine
-from functools import wraps
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent import futures
+from contextvars import copy_context
+from functools import cached_property, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import httpx
 
 from kvexport.server.client.calls import Calls
-from kvexport.server.client.exchange import Exchange, Outcome, Steps
+from kvexport.server.client.exchange import Exchange, Headers, Outcome, Servers, Steps
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -21,6 +24,7 @@ Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
 
 # Idle connections are dropped before the server, which waits 75 seconds, would drop them.
 _POOL = httpx.Limits(max_connections=100, max_keepalive_connections=100, keepalive_expiry=60)
+_TOO_LATE = "no reply within the deadline"
 
 
 class _Connected(Generic[Http]):
@@ -28,27 +32,35 @@ class _Connected(Generic[Http]):
 
     def __init__(
         self,
-        url: str = "http://127.0.0.1:8000",
+        url: str | Sequence[str] = "http://127.0.0.1:8000",
         *,
         api_key: str | None = None,
         ca_bundle: str | os.PathLike[str] | None = None,
         timeout: float = 10.0,
         retries: int = 3,
         max_keys: int = 20_000,
+        deadline: float | None = None,
+        headers: Headers | None = None,
     ) -> None:
-        """`timeout` and `retries` hold for each request, and a lookup of more than `max_keys` keys is split."""
-        if not url.lower().startswith(("http://", "https://")):
-            raise ValueError("the server's URL must start with http:// or https://")
-        if retries < 0 or max_keys < 1 or not timeout > 0:
-            raise ValueError("timeout and max_keys must be above 0, and retries cannot be negative")
+        """`timeout` and `retries` hold for each request, and `deadline` for a whole call.
+
+        With several URLs, the next takes over when one fails. A lookup of more than `max_keys` keys is split.
+        """
+        urls = [one.rstrip("/") for one in ([url] if isinstance(url, str) else url)]
+        if not urls or not all(one.lower().startswith(("http://", "https://")) for one in urls):
+            raise ValueError("a server's URL must start with http:// or https://")
+        if retries < 0 or max_keys < 1 or not timeout > 0 or not (deadline is None or 0 < deadline < math.inf):
+            raise ValueError("timeout, deadline and max_keys must be above 0, and retries cannot be negative")
         self._http: Http = self._http_class(
-            base_url=url,
             headers=_authorization(api_key),
             verify=ssl.create_default_context(cafile=os.fspath(ca_bundle)) if ca_bundle else True,
-            timeout=timeout,
             limits=_POOL,
         )
-        self._calls = Calls(Exchange(self._http, retries, timeout), max_keys)
+        self._servers = Servers(self._http, urls, timeout, retries, deadline, headers or {})
+        self._max_keys = max_keys
+
+    def _calls(self) -> Calls:
+        return Calls(Exchange(self._servers), self._max_keys)
 
 
 def _authorization(api_key: str | None) -> dict[bytes, bytes]:
@@ -63,7 +75,7 @@ def _blocking(
 ) -> Callable[Concatenate[Client, Arguments], Result]:
     @wraps(call)
     def method(self: Client, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        steps = call(self._calls, *args, **kwargs)
+        steps = call(self._calls(), *args, **kwargs)
         try:
             step = next(steps)
             while True:
@@ -80,7 +92,7 @@ def _awaitable(
 ) -> Callable[Concatenate[AsyncClient, Arguments], Coroutine[Any, Any, Result]]:
     @wraps(call)
     async def method(self: AsyncClient, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        steps = call(self._calls, *args, **kwargs)
+        steps = call(self._calls(), *args, **kwargs)
         try:
             step = next(steps)
             while True:
@@ -113,12 +125,22 @@ class Client(_Connected[httpx.Client]):
 
     def close(self) -> None:
         self._http.close()
+        self._threads.shutdown(wait=False)
 
-    def _send(self, request: httpx.Request, delay: float) -> Outcome:
+    @cached_property
+    def _threads(self) -> futures.ThreadPoolExecutor:
+        """httpx limits each wait but not their sum, so a request with a deadline is sent by another thread."""
+        return futures.ThreadPoolExecutor(_POOL.max_connections)
+
+    def _send(self, request: httpx.Request, delay: float, seconds: float | None) -> Outcome:
         if delay:
             time.sleep(delay)
         try:
-            return self._http.send(request)
+            if seconds is None:
+                return self._http.send(request)
+            return self._threads.submit(copy_context().run, self._http.send, request).result(seconds)
+        except futures.TimeoutError:
+            return TimeoutError(_TOO_LATE)
         except httpx.RequestError as error:
             return error
 
@@ -145,10 +167,12 @@ class AsyncClient(_Connected[httpx.AsyncClient]):
     async def aclose(self) -> None:
         await self._http.aclose()
 
-    async def _send(self, request: httpx.Request, delay: float) -> Outcome:
+    async def _send(self, request: httpx.Request, delay: float, seconds: float | None) -> Outcome:
         if delay:
             await asyncio.sleep(delay)
         try:
-            return await self._http.send(request)
+            return await asyncio.wait_for(self._http.send(request), seconds)
+        except asyncio.TimeoutError:
+            return TimeoutError(_TOO_LATE)
         except httpx.RequestError as error:
             return error

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -52,7 +52,7 @@ def store(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(store):
-    with Server(store.location, "--max-keys", 200, "--max-body-mb", 0.01) as server:
+    with Server(store.location, "--max-keys", 200, "--max-body-mb", 0.01, "--access-log") as server:
         yield server
 
 
@@ -300,6 +300,43 @@ def test_no_server_and_a_silent_one(connect):
         connect(f"http://user:secret@{HOST}:{free_port()}", retries=1).models()
     with socket.create_server((HOST, 0)) as silent, pytest.raises(kvexport.StoreError, match="Timeout"):
         connect(f"http://{HOST}:{silent.getsockname()[1]}", timeout=0.1, retries=0).models()
+
+
+def test_a_deadline_ends_a_call_whatever_the_server_does(connect, server):
+    def trickle():
+        with listener.accept()[0] as connection, suppress(OSError):
+            connection.sendall(b"HTTP/1.1 200 OK\r\ncontent-length: 1000000\r\n\r\n")
+            while not ended.wait(0.01):
+                connection.sendall(b" ")
+
+    ended = threading.Event()
+    with socket.create_server((HOST, 0)) as listener:
+        threading.Thread(target=trickle, daemon=True).start()
+        client = connect(f"http://{HOST}:{listener.getsockname()[1]}", timeout=3600, retries=10**6, deadline=0.2)
+        for _ in ("trickling", "silent"):
+            with pytest.raises(kvexport.StoreError, match="Timeout"):
+                client.models()
+        ended.set()
+    with proxy(server, lambda _: 503) as (url, _), pytest.raises(kvexport.StoreError):
+        connect(url, retries=10**6, deadline=0.2).lookup("m", "t", [1])
+
+
+def test_it_fails_over_and_stays_with_the_server_that_answers(connect, server):
+    with proxy(server, lambda _: 503) as (failing, callers):
+        client = connect([f"http://{HOST}:{free_port()}", failing, f"{server.url}/"], retries=0, max_keys=100)
+        for _ in range(2):
+            assert_array_equal(client.lookup("m", "t", KEYS).vectors, VECTORS)
+    assert len(callers) == 1
+    with socket.create_server((HOST, 0)) as silent:
+        client = connect([f"http://{HOST}:{silent.getsockname()[1]}", server.url], timeout=3600, deadline=2)
+        assert "m" in client.models()
+
+
+def test_headers_go_with_every_request(connect, server):
+    numbers = iter(range(9))
+    connect(server.url, headers={"X-Request-Id": "fixed"}).models()
+    connect(server.url, headers=lambda: {"X-Request-Id": f"call-{next(numbers)}"}).models()
+    assert "id=fixed" in server.log and "id=call-0" in server.log
 
 
 def test_tls_and_api_keys(connect, store, tmp_path):
