@@ -20,10 +20,10 @@ class VersionInfo:
     bytes_written: int  # Less, for a delta.
     base: int | None
     held_back: list[str]  # Why it did not go live when it was stored.
-    # A client reads these from a server's reply, and one of release 0.1 lacks them.
     run: str | None = None
     streamed: bool = False
     full: bool = False  # It holds a whole checkpoint, and is no update of another version.
+    held: bool = False  # It was held back, and has not gone live since, by itself or beneath a delta.
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,11 @@ class ModelInfo:
     versions: list[VersionInfo]  # Oldest first.
     exports_in_progress: int  # With those that were killed and not yet pruned.
     paused: str | None = None  # The run whose stream waits after a rollback.
+    held: bool = False  # A hold, a pause or a failed check keeps a newer version from going live.
 
 
 def model_info(name: str, catalog: Catalog) -> ModelInfo:
+    went_live = _went_live(catalog)
     versions = [
         VersionInfo(
             version=version.number,
@@ -53,8 +55,18 @@ def model_info(name: str, catalog: Catalog) -> ModelInfo:
             run=version.run,
             streamed=version.streamed,
             full=version.over is None,
+            held=bool(version.held_back) and version.number not in went_live,
         )
         for version in catalog.versions
     ]
     live = catalog.labels.get(LIVE)
-    return ModelInfo(name, live, catalog.labels, catalog.hold, versions, len(catalog.pending), catalog.paused)
+    held = any(info.held or catalog.hold or catalog.paused for info in versions if info.version > (live or 0))
+    return ModelInfo(name, live, catalog.labels, catalog.hold, versions, len(catalog.pending), catalog.paused, held)
+
+
+def _went_live(catalog: Catalog) -> set[int | None]:
+    numbers = {catalog.labels.get(LIVE), *catalog.previously_live, *catalog.promoted}
+    for version in reversed(catalog.versions):
+        if version.number in numbers and version.over is not None:
+            numbers.add(version.base)
+    return numbers
