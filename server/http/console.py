@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from fastapi import APIRouter, HTTPException, Response
 
-from kvexport.dtypes import Array
+from kvexport.dtypes import Array, is_float
 from kvexport.errors import NotFoundError, StoreError
 from kvexport.server.http import bodies
 from kvexport.server.http.encodings import JSON, document, spelled, standard_dtype
@@ -70,13 +70,25 @@ async def exact_lookup(model: str, posted: Posted, service: Served) -> Response:
 
     def encode(answer: Answer) -> Response:
         tables = {
-            name: {"vectors": spelled(vectors, JSON), "found": spelled(found, JSON), "nulls": _not_finite(vectors)}
+            name: {
+                "vectors": spelled(_as_printed(vectors), JSON),
+                "found": spelled(found, JSON),
+                "nulls": _not_finite(vectors),
+            }
             for name, (vectors, found) in answer.tables.items()
         }
-        return document(tables)
+        return document({"version": answer.version, "tables": tables})
 
     request = await bodies.parse(posted, service, partial(bodies.decode, LookupRequest, JSON, service.settings))
     return await service.lookup(model, request, encode, as_text=True)
+
+
+def _as_printed(vectors: Array) -> Array:
+    """A narrow float gets the digits that `kvexport lookup` prints, and not all those of its exact value."""
+    if not is_float(vectors.dtype) or vectors.itemsize > 2:
+        return vectors
+    bits, places = np.unique(vectors.view(f"u{vectors.itemsize}"), return_inverse=True)
+    return np.array([float(str(value)) for value in bits.view(vectors.dtype)])[places].reshape(vectors.shape)
 
 
 def _not_finite(vectors: Array) -> list[str]:

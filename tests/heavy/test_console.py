@@ -6,7 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from werkzeug.middleware.http_proxy import ProxyMiddleware
 
 import kvexport
 from tests.support import web
+from tests.support.redis import RedisServer, wait_until
 from tests.support.server import Server
 from tests.support.tables import write_table
 
@@ -74,7 +75,7 @@ def store(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(store):
-    with Server(store.location) as server:
+    with Server(store.location, "--allowed-hosts", PLAIN_HOST) as server:
         yield server
 
 
@@ -222,6 +223,9 @@ def test_api_keys(page, store):
         assert server.http.get("/console/models").status_code == 401
         assert "sésame" not in page.browser.page_source
         assert page.run_curl(API_KEY="sésame")["tables"]["user"]["found"] == [True]
+        page.browser.execute_script("sessionStorage.setItem('kvexport.apiKey', 'withdrawn')")
+        page.click("#lookup button", "Look up")
+        page.wait_for("#sign-in", "API key")
 
 
 def test_from_an_empty_store_to_many_versions(page, lmdb_url):
@@ -399,6 +403,90 @@ def test_a_stream_and_its_pause(page, lmdb_url):
         assert page.texts("#versions [aria-current=true] td")[0] == "v9livestreamed over v8run run7"
         assert page.texts("#tables .badge") == []
         page.wait_for("#paused", '"run7" is paused')
+
+
+def test_a_versions_state_is_that_of_the_command(page, lmdb_url):
+    run = "r" * 100
+    with kvexport.open_store(lmdb_url) as store:
+        write_table(store, [1], [[1.0]], run=run, step=1)
+        with store.stream("m", run=run, interval=3600) as stream:
+            for step in range(2, 6):
+                stream.add_rows("t", [1], [[float(step)]], step=step)
+                stream.flush()
+            write_table(store, [1], [[4.0]], run=run, step=4)  # It is behind the stream, and is caught up.
+            assert store.history("m").versions[5].held_back and not store.history("m").held
+            with Server(lmdb_url) as server:
+                page.open(f"{server.url}/#m")
+                page.wait_for("#summary", "version 7 is live, stored")
+                assert page.texts("#versions .warning, #versions .reason") == []
+                script = "return arguments[0].filter(box => box.scrollWidth > box.clientWidth)"
+                assert page.browser.execute_script(script, page.all("html, .card")) == []
+
+                for step in range(6, 10):
+                    stream.add_rows("t", [step], [[np.nan]], step=step)
+                    with suppress(kvexport.HeldBackError):
+                        stream.flush()
+                page.click("#refresh", "Refresh")
+                page.wait_for("#versions .fold + .reason", "NaN")
+
+
+def test_a_full_export_stored_as_a_delta_stays_out_of_the_fold(page, lmdb_url, tmp_path):
+    with kvexport.open_store(lmdb_url) as store:
+        for number in range(6):
+            np.savez(tmp_path / "m.npz", t=np.float32([[number], *[[1]] * 99]))
+            store.export(tmp_path / "m.npz", delta=number > 0)
+    with Server(lmdb_url) as server:
+        page.open(server.url)
+        page.wait_for("#versions td", "v3full, stored as a delta over v2")
+        assert page.texts(".fold") == []
+
+
+def test_a_lookup_follows_live_and_keeps_its_table(page, lmdb_url):
+    def publish(value):
+        with store.writer("m", keep=2) as writer:
+            writer.add_rows("t", [1], np.float16([[value, 0.1, -0.0]]))
+
+    with kvexport.open_store(lmdb_url) as store, Server(lmdb_url) as server:
+        publish(1)
+        page.open(f"{server.url}/#m?compare=live")
+        page.look_up("1", "the same")
+        assert page.browser.current_url == f"{server.url}/#m?table=t&compare=live&keys=1"
+        assert page.all("#compare")[0].get_property("value") == "live"
+        for value in (2, 3, 4):
+            publish(value)
+        wait_until(lambda: "Version 4 of m is live" in server.log, "the swap")
+        page.look_up("1", "v4")
+        page.wait_for("#summary", "version 4 is live")
+        page.click("#tables button", "t")
+        page.wait_for("#rows", "norm")
+        assert page.all("#rows pre")[0].get_property("textContent") == "4, 0.1, -0.0"
+
+
+def test_redis_goes_down_under_an_open_page(page):
+    with RedisServer("--appendfsync", "always", persistent=True) as redis:
+        with kvexport.open_store(redis.url) as store:
+            write_table(store, [1, 2], [[3.0], [4.0]])
+        with Server(redis.url, "--store-timeout", 0.5) as server:
+            page.open(server.url)
+            page.look_up("1", "norm 3")
+            with redis.killed():
+                page.look_up("2", "live:")
+                page.wait_for("#problem", "Trying again")
+                assert page.texts("#versions .reason") == []
+            page.wait_for("#rows", "norm 4")
+            assert page.texts("#problem, .stale") == []
+
+
+def test_a_connection_lost_during_a_refresh_is_tried_again(page, server):
+    page.open(server.url)
+    page.wait_for("#lookup-title", "v3")
+    lose = "window.real = fetch; fetch = (path, how) => path.includes('versions/') ? Promise.reject() : real(path, how)"
+    page.browser.execute_script(lose)
+    page.click("#refresh", "Refresh")
+    page.wait_for("#problem", "cannot be reached")
+    assert page.texts("#versions .reason") == []
+    page.browser.execute_script("fetch = real")
+    wait_until(lambda: not page.texts("#problem"), "the page to recover")
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", PLAIN_HOST])

@@ -8,12 +8,16 @@ export function currentView() {
 
 // A choice of null takes it out of the address. The page follows through `window.onpopstate`, as it does for Back.
 export function choose(change) {
-  const { model, ...choices } = { ...currentView(), ...change };
-  const query = String(new URLSearchParams(Object.entries(choices).filter(([, value]) => value !== null)));
-  const hash = `#${model}${query && `?${query}`}`;
+  const hash = hashWith(change);
   if (hash !== location.hash) history.pushState(null, "", hash);
   dispatchEvent(new PopStateEvent("popstate"));
 }
 
-// A link that named no model means the first, and must go on meaning the same one.
-export const nameModel = (model) => history.replaceState(null, "", `#${model}${location.hash.slice(1)}`);
+// A link that named no model or table means the first, and must go on meaning the same one.
+export const settle = (change) => history.replaceState(null, "", hashWith(change));
+
+function hashWith(change) {
+  const { model, ...choices } = { version: null, table: null, ...currentView(), ...change };
+  const query = String(new URLSearchParams(Object.entries(choices).filter(([, value]) => value !== null)));
+  return `#${model}${query && `?${query}`}`;
+}

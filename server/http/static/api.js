@@ -4,6 +4,8 @@ const API_KEY = "kvexport.apiKey";
 const PATIENCE_SECONDS = 15;
 
 export class Unauthorized extends Error {}
+export class Unavailable extends Error {} // Asking again may help.
+export class Unreachable extends Unavailable {}
 
 export const setApiKey = (key) => sessionStorage.setItem(API_KEY, key);
 export const hasApiKey = () => Boolean(sessionStorage.getItem(API_KEY));
@@ -18,15 +20,17 @@ export function lookupRequest(model, version, table, keys) {
   const body = JSON.stringify({ version, tables: { [table]: { keys } } });
   const authorization = hasApiKey() ? ' -H "Authorization: Bearer $API_KEY"' : "";
   return {
-    send: async () => withoutNulls((await call(`console/${path}`, body))[table]),
+    send: async () => withoutNulls(await call(`console/${path}`, body), table),
     curl: `curl ${shellQuote(new URL(`v1/${path}`, location.href).href)}${authorization} -d ${shellQuote(body)}`,
   };
 }
 
 // JSON has only null for NaN and infinity, so the reply lists what each one was.
-function withoutNulls({ vectors, found, nulls }) {
+function withoutNulls({ version, tables }, table) {
+  const { vectors, found, nulls } = tables[table];
   const meanings = nulls.values();
   return {
+    version,
     found,
     vectors: vectors.map((vector) => vector.flat().map((value) => value ?? Number(meanings.next().value))),
   };
@@ -44,7 +48,7 @@ async function call(path, body) {
   }
   const signal = AbortSignal.timeout(PATIENCE_SECONDS * 1000);
   const lost = () => {
-    throw new Error(
+    throw new Unreachable(
       signal.aborted ? `The server did not answer in ${PATIENCE_SECONDS} seconds.` : "The server cannot be reached.",
     );
   };
@@ -52,7 +56,7 @@ async function call(path, body) {
   if (response.status === 401) throw new Unauthorized("The server did not accept the API key.");
   if (response.ok) return JSON.parse(await response.text().catch(lost), keepLongIntegers);
   const failure = await response.json().catch(() => ({}));
-  throw new Error(failure.error ?? `The server answered ${response.status}.`);
+  throw new (response.status > 500 ? Unavailable : Error)(failure.error ?? `The server answered ${response.status}.`);
 }
 
 function keepLongIntegers(_, value, context) {

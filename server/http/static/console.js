@@ -1,12 +1,12 @@
 // The page: it reads what the address asks for, and shows that or says why it cannot.
 
-import { currentView, nameModel } from "./address.js";
+import { currentView, settle } from "./address.js";
 import * as api from "./api.js";
 import { $, badge, element, note } from "./draw.js";
 import { drawLookup } from "./lookup.js";
 import { drawTables, revealTable, tableOf } from "./tables.js";
 import { drawVersions, linesOf } from "./versions.js";
-import { count, time } from "./words.js";
+import { age, count, time } from "./words.js";
 
 const RETRY_SECONDS = 3;
 
@@ -24,18 +24,22 @@ async function show({ refresh = false } = {}) {
   clearTimeout(retry);
   if (view.model !== loaded?.view.model) showOnly(view.model, []);
   try {
-    if (refresh || !isLoaded(view) || loaded.stale) {
+    const loads = refresh || !isLoaded(view) || loaded.stale;
+    if (loads) {
       setStatus("Waiting for the server…", true);
       const fresh = await load(view);
       if (mine !== turn) return;
       loaded = fresh;
-      if (!view.model && loaded.model) nameModel(loaded.model.name);
+      if (!view.model && loaded.model) settle({ model: loaded.model.name });
     }
     setStatus(`Read ${time(loaded.time)}`);
-    keepingFocus(() => draw(loaded, currentView()));
+    const lookup = keepingFocus(() => draw(loaded, currentView()));
     drawnHash = location.hash;
+    const answered = await lookup;
+    // The label has moved on since the page was read, so the rest of the page follows the lookup.
+    if (answered && answered !== loaded.chosen.version && !loads && mine === turn) show({ refresh: true });
   } catch (error) {
-    if (mine === turn) (error instanceof api.Unauthorized ? askForKey : showOutage)(error, view);
+    if (mine === turn) (error instanceof api.Unauthorized ? askForKey : showOutage)(error, currentView());
   }
 }
 
@@ -47,15 +51,23 @@ async function load(view) {
   const wanted = view.version ?? String(model.live ?? model.versions.at(-1)?.version);
   const chosen = model.versions.find(({ version, labels }) => String(version) === wanted || labels.includes(wanted));
   const lines = linesOf(model, view, chosen);
-  // A version that cannot be read, or was pruned just now, must not hide the others.
-  const read = async ([{ version }]) => [
-    version,
-    await api.contents(model.name, version).catch(({ message }) => ({ tables: {}, tensors: {}, error: message })),
-  ];
+  const read = async ([{ version }]) => [version, await contentsOf(model.name, version)];
   const contents = new Map(await Promise.all(lines.filter((line) => line.length === 1).map(read)));
   return { ...found, chosen, lines, contents };
 }
 
+// A version that is damaged, or was pruned just now, must not hide the others. An outage is not the version's fault.
+async function contentsOf(model, version) {
+  try {
+    return await api.contents(model, version);
+  } catch (error) {
+    if (error instanceof api.Unreachable || error instanceof api.Unauthorized) throw error;
+    if (error instanceof api.Unavailable) await api.listModels();
+    return { tables: {}, tensors: {}, error: error.message };
+  }
+}
+
+// Gives the promise of its lookup, if there is one.
 function draw(loaded, view) {
   const { models, model, chosen } = loaded;
   $("models").replaceChildren(...models.map((each) => modelLink(each, each === model)));
@@ -69,13 +81,16 @@ function draw(loaded, view) {
     readable && (view.table === undefined ? Object.values(contents.tables)[0] : tableOf(contents, view.table));
   const parts = ["model", readable && "contents", table && "lookup", model.paused && "paused"];
   showOnly(model.name, parts, absence(view, chosen, contents, table));
-  const live = model.live ? `version ${model.live} is live` : "none is live";
+  const stored = model.versions.find(({ version }) => version === model.live)?.created;
+  const live = stored ? `version ${model.live} is live, stored ${age(loaded.time - new Date(stored))} ago` : "none is live";
   $("summary").textContent = `${count(model.versions.length, "version")}; ${live}${model.hold ? "; on hold" : ""}`;
   $("paused").textContent = `The stream of run "${model.paused}" is paused after a rollback, until someone resumes it.`;
   drawVersions(loaded, table || undefined);
-  if (readable) drawTables(contents, chosen.version, chosen.version === model.live ? [] : chosen.held_back, table);
-  if (table) drawLookup(model, chosen.version, table, view);
+  if (readable) drawTables(contents, chosen.version, chosen.held ? chosen.held_back : [], table);
   revealTable();
+  if (!table) return;
+  settle({ table: view.table ?? table.name });
+  return drawLookup(model, chosen.version, table, view);
 }
 
 // Says which part of the view cannot be shown, if any.
@@ -131,9 +146,10 @@ function askForKey({ message }) {
 // "Show older" goes away with the last of them, and then the oldest version takes its focus.
 function keepingFocus(redraw) {
   const { id } = document.activeElement;
-  redraw();
+  const result = redraw();
   const target = id === "more" && $("more").hidden ? [...$("versions").querySelectorAll("button")].at(-1) : $(id);
   target?.focus({ preventScroll: true });
+  return result;
 }
 
 $("sign-in").onsubmit = (event) => {

@@ -1,6 +1,6 @@
 // Elements and charts. Strings only ever become text nodes, so a name cannot become markup.
 
-import { count, rounded } from "./words.js";
+import { count, exact, rounded } from "./words.js";
 
 export function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
@@ -70,7 +70,7 @@ export function vectorBars(values, largest) {
   const rectangles = values.map((value, x) => {
     const height = Number.isFinite(value) ? Math.max(1, (50 * Math.abs(value)) / (largest || 1)) : 100;
     const [kind, y] = !Number.isFinite(value) ? ["odd", 0] : value < 0 ? ["negative", 50] : ["positive", 50 - height];
-    return shape("rect", { class: kind, x, y, width: 0.8, height }, shape("title", {}, `[${x}] ${value}`));
+    return shape("rect", { class: kind, x, y, width: 0.8, height }, shape("title", {}, `[${x}] ${exact(value)}`));
   });
   return chart("vector", "The vector's components", Math.max(values.length, 32), rectangles);
 }

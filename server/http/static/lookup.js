@@ -4,7 +4,7 @@ import { choose } from "./address.js";
 import * as api from "./api.js";
 import { $, element, note, problem, vectorBars } from "./draw.js";
 import { versionOptions } from "./versions.js";
-import { rounded } from "./words.js";
+import { exact, rounded } from "./words.js";
 
 const MOST_KEYS = 200;
 const MOST_BARS = 1024;
@@ -13,36 +13,48 @@ let textKeys = false;
 let drawnKeys; // What is being typed stays until the address has other keys.
 let turn = 0;
 
+// Gives the number of the version that answered. It throws if asking again, or with another API key, may help.
 export async function drawLookup(model, version, table, view) {
   const mine = ++turn;
   textKeys = table.key_type === "string";
   if (view.keys !== drawnKeys) $("keys").value = view.keys ?? "";
   drawnKeys = view.keys;
-  $("lookup-title").textContent = `Look up in ${table.name}, v${version}`;
+  const entitle = (number) => ($("lookup-title").textContent = `Look up in ${table.name}, v${number}`);
+  entitle(version);
   $("keys").placeholder = textKeys ? "One key a line" : `${table.dense ? "Row numbers" : "Keys"}, such as 7, 42`;
   $("keys").rows = textKeys ? 3 : 1;
-  $("compare").replaceChildren(new Option("nothing", ""), ...versionOptions(model));
+  const labels = Object.keys(model.labels).map((label) => new Option(label));
+  $("compare").replaceChildren(new Option("nothing", ""), ...labels, ...versionOptions(model));
   $("compare").value = view.compare ?? "";
   $("copied").textContent = "";
   $("command").hidden = view.keys === undefined;
   if (view.keys === undefined) return $("rows").replaceChildren();
 
   const keys = textKeys ? view.keys.replace(/\n$/, "").split("\n") : view.keys.split(/[\s,]+/).filter(Boolean);
-  const versions = view.compare ? [version, Number(view.compare) || view.compare] : [version];
+  // A label is sent as such, since it may have moved since the page was read.
+  const names = [view.version ?? (model.live ? "live" : version), ...(view.compare ? [view.compare] : [])];
+  const versions = names.map((name) => Number(name) || name);
   const requests = versions.map((version) => api.lookupRequest(model.name, version, table.name, keys));
   $("curl").textContent = requests.map(({ curl }) => curl).join("\n");
   if (keys.length > MOST_KEYS) {
     return $("rows").replaceChildren(problem(`This page draws up to ${MOST_KEYS} keys. The command takes more.`));
   }
   $("rows").replaceChildren(note("Looking up…"));
-  const sides = await Promise.all(requests.map(({ send }) => send().catch(({ message }) => ({ error: message }))));
-  if (mine === turn) drawRows(keys, versions, sides);
+  const sides = await Promise.all(requests.map(({ send }) => send().catch((error) => ({ error }))));
+  if (mine !== turn) return;
+  drawRows(keys, versions, sides);
+  const { error, version: answered } = sides[0];
+  if (error instanceof api.Unauthorized || error instanceof api.Unavailable) throw error;
+  if (answered) entitle(answered);
+  return answered;
 }
 
 // A side is one version's reply. One that failed does not hide the other.
 function drawRows(keys, versions, sides) {
-  const names = versions.map((version) => (typeof version === "number" ? `v${version}` : version));
-  const problems = sides.flatMap(({ error }, index) => (error ? problem(`${names[index]}: ${error}`) : []));
+  const names = versions
+    .map((asked, index) => sides[index].version ?? asked)
+    .map((version) => (typeof version === "number" ? `v${version}` : version));
+  const problems = sides.flatMap(({ error }, index) => (error ? problem(`${names[index]}: ${error.message}`) : []));
   const answered = sides.filter(({ error }) => !error);
   const sizes = answered.flatMap(({ vectors }) => vectors.flat()).map((value) => Math.abs(Number(value)));
   const largest = sizes.filter(Number.isFinite).reduce((most, value) => Math.max(most, value), 0);
@@ -73,7 +85,7 @@ function vectorDetails(vector, largest) {
     vectorBars(numbers.slice(0, MOST_BARS), largest),
     note(`norm ${rounded(norm(numbers))}`),
   );
-  return element("details", {}, summary, element("pre", {}, vector.join(", ")));
+  return element("details", {}, summary, element("pre", {}, vector.map(exact).join(", ")));
 }
 
 function difference(one, other) {

@@ -13,11 +13,12 @@ export function linesOf(model, view, chosen) {
   const newestFirst = model.versions.toReversed();
   const unfolded = newestFirst.filter(({ version }) => version <= Number(view.unfold)).slice(0, LINES_AT_ONCE);
   const pinned = (info) => info.labels.length || info === chosen || unfolded.includes(info);
-  const folds = (info) => info.base !== null && !pinned(info);
+  const folds = (info) => !info.full && !pinned(info);
   const groups = [];
   for (const info of newestFirst) {
     const newer = groups.at(-1)?.at(-1);
-    if (newer && folds(newer) && folds(info) && newer.run === info.run) groups.at(-1).push(info);
+    const isAlike = newer?.run === info.run && newer?.held === info.held;
+    if (isAlike && folds(newer) && folds(info)) groups.at(-1).push(info);
     else groups.push([info]);
   }
   const lines = groups.flatMap((group) => (group.length < SHORTEST_FOLD ? group.map((info) => [info]) : [group]));
@@ -35,13 +36,9 @@ export function drawVersions({ model, chosen, lines, contents }, table) {
   const scale = normScale([...contents.keys()].map((version) => sameTable(version)?.norms ?? []));
   const rowsOf = (info) => {
     const { error } = contents.get(info.version);
-    const heldBack = info.version === model.live ? [] : info.held_back;
-    const reasons = [
-      ...heldBack.map((reason) => `Held back: ${reason}`),
-      ...(error ? [`Cannot be read: ${error}`] : []),
-    ];
+    const reasons = [...reasonsOf(info), ...(error ? [`Cannot be read: ${error}`] : [])];
     const norms = normsOf(sameTable(info.version), scale);
-    return [versionRow(info, info === chosen, heldBack.length, norms), ...reasons.map(reasonRow)];
+    return [versionRow(info, info === chosen, norms), ...reasons.map(reasonRow)];
   };
   $("versions").replaceChildren(
     ...lines.flatMap((line) => (line.length > 1 ? foldRow(line, lines.length) : rowsOf(line[0]))),
@@ -57,16 +54,12 @@ export function drawVersions({ model, chosen, lines, contents }, table) {
   $("more").onclick = () => choose({ lines: lines.length + LINES_AT_ONCE });
 }
 
-function versionRow(
-  { version, labels, base, run, streamed, created, source, step, rows, nbytes },
-  current,
-  heldBack,
-  norms,
-) {
+function versionRow(info, current, norms) {
+  const { version, labels, base, run, streamed, full, held, created, source, step, rows, nbytes } = info;
   const extras = [
     ...labels.map((label) => badge(label, label === "live" ? "live" : "")),
-    heldBack && badge("held back", "warning"),
-    base && note(`${streamed ? "streamed" : "delta"} over v${base}`),
+    held && badge("held back", "warning"),
+    base && note(`${full ? "full, stored as a delta" : streamed ? "streamed" : "delta"} over v${base}`),
     run && note(`run ${run}`),
   ];
   return choosableRow(
@@ -80,22 +73,23 @@ function versionRow(
   );
 }
 
+const reasonsOf = ({ held, held_back }) => (held ? held_back.map((reason) => `Held back: ${reason}`) : []);
 const reasonRow = (text) => element("tr", { className: "reason" }, element("td", { colSpan: 6 }, text));
 
 // Its button has the id of its newest version, which so takes the focus once it is unfolded.
 function foldRow(line, listed) {
   const [newest, oldest] = [line[0], line.at(-1)];
-  const heldBack = line.filter(({ held_back }) => held_back.length).length;
   const label = `${count(line.length, "delta")}, v${oldest.version} to v${newest.version}`;
   const onclick = () => choose({ unfold: newest.version, lines: listed + LINES_AT_ONCE + 1 });
   const facts = [
     element("button", { id: `version-${newest.version}`, className: "plain", ariaExpanded: false, onclick }, label),
-    heldBack && badge(`${whole(heldBack)} held back`, "warning"),
+    newest.held && badge("held back", "warning"),
     newest.run && note(`run ${newest.run}`),
     oldest.step !== null && newest.step !== null && note(`steps ${whole(oldest.step)} to ${whole(newest.step)}`),
     note(`${time(oldest.created)} to ${time(newest.created)}`),
   ];
-  return element("tr", { className: "fold" }, element("td", { colSpan: 6 }, ...facts.filter(Boolean)));
+  const row = element("tr", { className: "fold" }, element("td", { colSpan: 6 }, ...facts.filter(Boolean)));
+  return [row, ...reasonsOf(newest).map(reasonRow)];
 }
 
 function normsOf(table, scale) {
