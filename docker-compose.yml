@@ -1,6 +1,7 @@
 # docker compose up                    Redis, an export of the example, and the server on 127.0.0.1:8000
 # docker compose --profile cluster up  also the same on a Redis Cluster, served on 127.0.0.1:8001
 # docker compose --profile kafka up    also Kafka on 127.0.0.1:9092, whose topic `updates` feeds the model `ranker`
+# docker compose --profile alerts up   also Prometheus on 127.0.0.1:9090, with the rules in examples/monitoring
 name: kvexport
 
 x-redis: &redis
@@ -54,6 +55,13 @@ services:
       KVEXPORT_API_KEYS: # Passed on from the shell, if it is set there.
     ports: ["127.0.0.1:${PORT:-8000}:8000"]
     depends_on: { export: { condition: service_completed_successfully } }
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    profiles: [alerts]
+    restart: unless-stopped
+    volumes: ["./examples/monitoring:/etc/prometheus:ro"]
+    ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
 
   # Three primaries and three replicas. Their addresses are fixed, since they remember each other by them.
   node-1:

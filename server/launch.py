@@ -3,14 +3,17 @@
 import asyncio
 import logging
 import logging.config
+import os
 import resource
 import signal
 import socket
 import ssl
-from collections.abc import Iterator
+import threading
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
+from typing import cast
 
 import uvicorn
 
@@ -19,7 +22,7 @@ from kvexport.errors import OptionError
 from kvexport.server.access import Access
 from kvexport.server.http.admission import Admission
 from kvexport.server.http.app import create_app
-from kvexport.server.http.connection import Connection
+from kvexport.server.http.connection import Connection, drop_closing_connections
 from kvexport.server.logs import log_config
 from kvexport.server.service import metrics
 from kvexport.server.settings import Settings
@@ -49,22 +52,27 @@ def launch(settings: Settings) -> None:
             Supervisor(serve, listener, settings.worker_timeout).run(settings.workers)
 
 
-class _ServerWithGrpc(uvicorn.Server):
+class _Server(uvicorn.Server):
     """gRPC starts first, so that HTTP's probes speak for both. They drain side by side."""
 
-    def __init__(self, config: uvicorn.Config, admission: Admission, address: str) -> None:
-        from kvexport.server.grpc.listener import Listener
-
+    def __init__(self, config: uvicorn.Config, admission: Admission, grpc_address: str | None) -> None:
         super().__init__(config)
-        self._new_listener = partial(Listener, admission, address)
+        self._admission, self._grpc_address = admission, grpc_address
+        self._stops: list[Callable[[], Awaitable[None]]] = []
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._listener = self._new_listener()
-        await self._listener.start()
+        if self._grpc_address:
+            from kvexport.server.grpc.listener import Listener
+
+            listener = Listener(self._admission, self._grpc_address)
+            await listener.start()
+            self._stops.append(listener.stop)
         await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await asyncio.gather(self._listener.stop(), super().shutdown(sockets))
+        dropping = asyncio.create_task(drop_closing_connections())
+        await asyncio.gather(super().shutdown(sockets), *(stop() for stop in self._stops))
+        dropping.cancel()
 
 
 def _serve(
@@ -74,7 +82,7 @@ def _serve(
     config = uvicorn.Config(
         gateway,
         workers=1,
-        http=Connection,
+        http=cast(type[asyncio.Protocol], partial(Connection, settings.client_timeout)),
         lifespan="on",
         ws="none",
         log_config=log_config(settings.log_format),
@@ -86,10 +94,13 @@ def _serve(
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
     )
-    server = _ServerWithGrpc(config, gateway.admission, grpc_address) if grpc_address else uvicorn.Server(config)
+    server = _Server(config, gateway.admission, grpc_address)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, server.handle_exit)  # uvicorn raises the signal again after draining; that is no failure.
     server.run([listener])
+    ending = threading.Timer(1, os._exit, [0])  # Python would wait for a thread that hangs in a read.
+    ending.daemon = True
+    ending.start()
 
 
 def _resolve(host: str) -> str:

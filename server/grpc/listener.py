@@ -5,14 +5,13 @@ import logging
 from collections.abc import Awaitable
 from functools import partial
 from pathlib import Path
-from time import perf_counter
 from typing import Any, TypeVar
 
 import grpc
 
 from kvexport.server.grpc.methods import METHODS, PUBLIC, SERVICE
 from kvexport.server.http import bodies
-from kvexport.server.http.admission import Admission, Claim
+from kvexport.server.http.admission import REQUEST_ID, Admission, Call
 from kvexport.server.http.failures import Failure
 from kvexport.server.settings import MIB
 
@@ -69,12 +68,17 @@ class Listener:
         await self._server.stop(self._settings.drain_timeout)
 
     async def _call(self, name: str, _: object, context: Any) -> None:
-        started, status, route = perf_counter(), _CANCELLED, f"/{SERVICE}/{name}"
+        # If the client leaves, the work still keeps its thread and its room until it ends, so that both stay limited.
+        await asyncio.shield(self._serve(name, context))
+
+    async def _serve(self, name: str, context: Any) -> None:
+        status, route, trailers = _CANCELLED, f"/{SERVICE}/{name}", []
+        metadata = {key.encode(): str(value).encode() for key, value in context.invocation_metadata()}
         client = context.peer() if self._settings.access_log else None
-        with Claim(self._admission) as claim:
+        with Call(self._admission, metadata.get(REQUEST_ID, b""), client, "gRPC", route) as call:
             try:
-                reply = await self._answer(name, context, claim)
-                claim.hold_reply(len(reply))
+                reply = await self._answer(name, metadata, context, call)
+                call.hold_reply(len(reply))
                 await self._in_time(context.write(reply), len(reply))
                 status = 200
             except (grpc.aio.BaseError, grpc.RpcError):
@@ -85,17 +89,20 @@ class Listener:
                 details = str(failure).encode(errors="backslashreplace")[:_MAX_DETAILS_BYTES]
                 context.set_code(_CODES.get(status, grpc.StatusCode.INTERNAL))
                 context.set_details(details.decode(errors="ignore"))
-                context.set_trailing_metadata([("kvexport-code", failure.code)])
+                trailers.append(("kvexport-code", failure.code))
             finally:
-                self._admission.count(route, status, perf_counter() - started, client, "gRPC", route)
+                self._admission.count(call, route, status)
+            context.set_trailing_metadata(
+                [*trailers, *((key.decode(), value.decode()) for key, value in call.headers())]
+            )
 
-    async def _answer(self, name: str, context: Any, claim: Claim) -> bytes:
+    async def _answer(self, name: str, metadata: dict[bytes, bytes], context: Any, call: Call) -> bytes:
         if name not in PUBLIC:
-            self._admission.access.check_key(dict(context.invocation_metadata()).get("authorization", "").encode())
+            self._admission.access.check_key(metadata.get(b"authorization", b""))
         body = await self._in_time(context.read(), self._settings.max_body_mb * MIB)
         if not isinstance(body, bytes):  # gRPC itself refuses a message that is too large, and ends the stream.
             raise Failure(413, "body_too_large", "no request arrived, or one larger than --max-body-mb; split it")
-        claim.hold_body(len(body))
+        call.hold_body(len(body))
         return await METHODS[name](self._admission.service, body)
 
     async def _in_time(self, transfer: Awaitable[Result], size: float) -> Result:

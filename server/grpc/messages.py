@@ -3,14 +3,15 @@
 from typing import Any
 
 import msgspec
+import numpy as np
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import DecodeError
 
 from kvexport.errors import RequestError
 from kvexport.format.protobufs import message_classes
 from kvexport.server.http import bodies
 from kvexport.server.http.v2_messages import Inference, InferRequest, string_key
-from kvexport.server.service.errors import TooManyKeysError
-from kvexport.server.service.limits import most_values
+from kvexport.server.service.limits import most_values, too_many_values
 from kvexport.server.service.lookups import Answer
 from kvexport.server.settings import Settings
 
@@ -66,6 +67,10 @@ _CLASSES = message_classes(
     }
 )
 
+_VARINT, _SIZED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # These are the wire types.
+_FLOAT_BYTES = {FieldDescriptor.CPPTYPE_FLOAT: 4, FieldDescriptor.CPPTYPE_DOUBLE: 8}
+_MESSAGE_VALUES = 8  # A nested message takes about as much memory as this many values.
+
 # Triton numbers the types of a configuration in this order.
 _CONFIGURED_TYPES = (
     *("INVALID", "BOOL", "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64"),
@@ -102,8 +107,8 @@ def parse_model(body: bytes) -> tuple[str, str | None]:
 
 
 def parse_inference(body: bytes, settings: Settings) -> tuple[str, Inference]:
+    _check_values(body, settings)
     message = _parse("InferRequest", body)
-    _check_values(message, settings)
     model, version = _model(message.model_name, message.model_version)
     raw = list(message.raw)
     if raw and (len(raw) != len(message.inputs) or any(given.contents.ListFields() for given in message.inputs)):
@@ -132,17 +137,46 @@ def _model(name: str | bytes, version: str | bytes) -> tuple[str, str | None]:
     return name, version or None
 
 
-def _check_values(message: Any, settings: Settings) -> None:
-    """Count before anything becomes a Python object, which takes far more room than it did in the message."""
-    left = most_values(settings) - len(message.parameters) - len(message.raw)
-    left -= 8 * (len(message.inputs) + len(message.outputs))  # In JSON, each of these has about as many values.
-    if left >= 0:
-        left -= sum(len(wanted.parameters) for wanted in message.outputs)
-        for given in message.inputs:
-            left -= len(given.shape) + len(given.parameters)
-            left -= sum(len(values) for _, values in given.contents.ListFields())
-    if left < 0:
-        raise TooManyKeysError(f"the request has more values than --max-keys {settings.max_keys} allows; split it")
+def _check_values(body: bytes, settings: Settings) -> None:
+    """Count before the message is parsed, since two of its bytes can take a hundred once they are."""
+    most = most_values(settings)
+    if (
+        len(body) * _MESSAGE_VALUES > 2 * most
+        and _count(memoryview(body), _CLASSES["InferRequest"].DESCRIPTOR, most) > most
+    ):
+        raise too_many_values(settings)
+
+
+def _count(wire: memoryview, message: Descriptor, most: int) -> int:
+    """Count a message's values, and stop once they are past `most`. What is malformed is left to the parser."""
+    values, at, fields = 0, 0, dict(message.fields_by_number)
+    while at < len(wire) and values <= most:
+        tag, at = _varint(wire, at)
+        values += 1
+        if tag & 7 == _VARINT:
+            _, at = _varint(wire, at)
+        elif tag & 7 != _SIZED:
+            at += _FIXED_BYTES.get(tag & 7, 0)
+        else:
+            size, start = _varint(wire, at)
+            at, field = start + size, fields.get(tag >> 3)
+            if field and field.message_type:
+                values += _MESSAGE_VALUES + _count(wire[start:at], field.message_type, most - values)
+            elif field and field.cpp_type in _FLOAT_BYTES:
+                values += size // _FLOAT_BYTES[field.cpp_type]
+            elif field and field.cpp_type != field.CPPTYPE_STRING:  # A packed integer ends at a byte below 128.
+                values += int(np.count_nonzero(np.frombuffer(wire[start:at], np.uint8) < 128))
+    return values
+
+
+def _varint(wire: memoryview, start: int) -> tuple[int, int]:
+    """Give the number and where it ends."""
+    number, end = 0, start
+    for end, byte in enumerate(wire[start : start + 10], start + 1):
+        number |= (byte & 127) << 7 * (end - start - 1)
+        if byte < 128:
+            break
+    return number, end
 
 
 def _parameters(message: Any) -> dict[str, Any]:

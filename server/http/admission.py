@@ -1,8 +1,11 @@
-"""What a request passes through, over HTTP or gRPC: the key check, the room for large ones, errors and metrics."""
+"""What a request passes through, over HTTP or gRPC: access, room for large ones, errors, metrics and the log."""
 
 from __future__ import annotations
 
 import logging
+import re
+import secrets
+from time import perf_counter
 
 from kvexport.server.access import Access, ForeignHostError, UnauthorizedError
 from kvexport.server.http.bodies import SMALL_BODY_BYTES
@@ -10,9 +13,20 @@ from kvexport.server.http.failures import Failure, failure_of
 from kvexport.server.service import metrics
 from kvexport.server.service.errors import OverloadedError
 from kvexport.server.service.service import Service
+from kvexport.server.service.versions import answering
 from kvexport.server.settings import MIB
 
+REQUEST_ID = b"x-request-id"
+
+_ID = re.compile(rb"[!-~]{1,200}")
+_LOGGED = "%(client)s %(method)s %(path).500r %(status)d %(seconds).4f version=%(version)s id=%(request_id)s"
+
 log = logging.getLogger(__name__)
+
+
+def request_id(given: bytes) -> str:
+    """The caller's own, if it is safe to put in a header and in the log."""
+    return given.decode() if _ID.fullmatch(given) else secrets.token_hex(16)
 
 
 class Admission:
@@ -28,26 +42,43 @@ class Admission:
         error.__traceback__ = None  # Its frames hold the body and a snapshot, in a cycle.
         return error if isinstance(error, Failure) else failure_of(error)
 
-    def count(self, route: str, status: int, seconds: float, client: str | None, method: str, path: str) -> None:
+    def count(self, call: Call, route: str, status: int) -> None:
         """The log leaves out the query and the headers, where keys of either kind may be."""
+        seconds = perf_counter() - call.started
         metrics.count_request(route, status, seconds)
         if self.service.settings.access_log:
-            fields = {"client": client, "method": method, "path": path, "status": status, "seconds": seconds}
-            log.info("%(client)s %(method)s %(path).500r %(status)d %(seconds).4f", fields, extra={"fields": fields})
+            fields = {
+                "client": call.client,
+                "method": call.method,
+                "path": call.path,
+                "status": status,
+                "seconds": seconds,
+                "request_id": call.id,
+                "version": answering.get(),
+            }
+            log.info(_LOGGED, fields, extra={"fields": fields})
 
 
-class Claim:
-    """It counts one request's large body or reply against the room, until the request ends."""
+class Call:
+    """One request. Until it ends, its large body or reply counts against the room."""
 
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: Admission, given_id: bytes, client: str | None, method: str, path: str) -> None:
+        self.id, self.client, self.method, self.path = request_id(given_id), client, method, path
+        self.started = perf_counter()
         self._admission = admission
         self._held = 0
+        answering.set(None)
 
-    def __enter__(self) -> Claim:
+    def __enter__(self) -> Call:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._admission.room += self._held
+
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        """Those that each reply gets."""
+        version = answering.get()
+        return [(REQUEST_ID, self.id.encode()), *([(b"kvexport-version", b"%d" % version)] if version else [])]
 
     def hold_body(self, size: int) -> None:
         if size > SMALL_BODY_BYTES:

@@ -1,7 +1,5 @@
 """Put one worker's application together."""
 
-import gc
-import sys
 from functools import cache, partial
 from typing import Any, NoReturn
 
@@ -46,9 +44,6 @@ def create_app(settings: Settings, access: Access, all_metrics: metrics.Gather) 
     for module in (v1, v2, probes, console):
         app.include_router(module.router)
     app.openapi = cache(partial(_openapi, app, access.needs_key))  # type: ignore[method-assign]
-
-    gc.freeze()  # What is loaded by now stays, so collections need not pause requests to look at it.
-    sys.setswitchinterval(0.001)  # A large request's thread may hold up the event loop for this long at a time.
     return Gateway(app, service, access)
 
 

@@ -3,7 +3,8 @@
 import json
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from itertools import chain
 from typing import Any, TypeVar
 
 import msgpack
@@ -14,7 +15,6 @@ from kvexport.errors import RequestError
 from kvexport.server.http.encodings import JSON
 from kvexport.server.http.failures import Failure
 from kvexport.server.service import limits
-from kvexport.server.service.errors import TooManyKeysError
 from kvexport.server.service.service import Service
 from kvexport.server.settings import MIB, Settings
 
@@ -72,30 +72,17 @@ def _inflate(body: bytes, header: bytes, limit: int) -> bytes:
 
 
 def decode(kind: type[Parsed], media_type: str, settings: Settings, body: bytes) -> Parsed:
-    is_json = media_type == JSON
-    body = body.removeprefix(b"\xef\xbb\xbf") if is_json else body
-    load: Any = msgspec.json.decode if is_json else msgspec.msgpack.decode
-    most_values = limits.most_values(settings)  # A value of one byte can take 70 once it is decoded.
+    """A body is parsed once. Only one that is being refused is looked at again, to name the cause."""
     try:
-        if len(body) > most_values:
-            load(body, type=msgspec.Raw)  # This checks the syntax and builds nothing.
-            if (_json_values(body) if is_json else _msgpack_values(body, most_values)) > most_values:
-                raise TooManyKeysError(f"the body has more values than --max-keys {settings.max_keys} allows; split it")
-        content = load(body)
-        fields = _count_fields(content, settings.max_depth)
-        # msgspec silently keeps the last of two fields with one name. Where it may have, another parser looks.
-        if is_json and body.count(b":") > fields:
-            json.loads(body, object_pairs_hook=_refuse_repeats)
-        elif not is_json and msgspec.msgpack.encode(content) != body:
-            msgpack.unpackb(body, object_pairs_hook=_refuse_repeats, use_list=False, strict_map_key=False)
+        content = _from_json(body, settings) if media_type == JSON else _from_msgpack(body, settings)
     except RequestError:
         raise
-    except RecursionError:
+    except (RecursionError, msgpack.StackError):
         why = f"the body nests more than {settings.max_depth} levels deep (--max-depth)"
         raise Failure(422, "too_deep", why) from None
     except msgspec.ValidationError as error:  # The body is well formed, but has a number that nothing can hold.
         raise RequestError(str(error)) from None
-    except (msgspec.DecodeError, ValueError, TypeError, OverflowError) as error:
+    except (msgspec.DecodeError, msgpack.UnpackException, ValueError, TypeError) as error:
         raise malformed(f"the body is not valid {media_type}: {error}") from None
     return convert(content, kind)
 
@@ -115,11 +102,32 @@ def too_slow(seconds: int) -> Failure:
     return Failure(408, "request_timeout", f"the body, or a MiB of it, took more than {seconds} s (--client-timeout)")
 
 
-def _json_values(body: bytes) -> int:
-    """Each value but the first follows a bracket, a comma or a colon that is outside any string."""
-    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_JSON_MARKS)
-    quotes = np.frombuffer(marks, np.uint8) == ord('"')
-    return len(marks) - int(np.count_nonzero(quotes | np.logical_xor.accumulate(quotes)))
+def _from_json(body: bytes, settings: Settings) -> Any:
+    body = body.removeprefix(b"\xef\xbb\xbf")
+    if len(body) > (most := limits.most_values(settings)) and len(_json_marks(body)) > most:
+        msgspec.json.decode(body, type=msgspec.Raw)
+        raise limits.too_many_values(settings)
+    content = msgspec.json.decode(body)
+    fields = _count_fields(content, settings.max_depth)
+    if body.count(b":") > fields and _json_marks(body).count(b":") > fields:  # msgspec keeps the last of two fields.
+        json.loads(body, object_pairs_hook=_without_repeats)
+    return content
+
+
+def _from_msgpack(body: bytes, settings: Settings) -> Any:
+    if len(body) > (most := limits.most_values(settings)) and _msgpack_values(body, most) > most:
+        msgspec.msgpack.decode(body, type=msgspec.Raw)
+        raise limits.too_many_values(settings)
+    content = msgpack.unpackb(body, object_pairs_hook=_without_repeats)
+    _count_fields(content, settings.max_depth)
+    return content
+
+
+def _json_marks(body: bytes) -> bytes:
+    """Give the brackets, commas and colons that are outside any string. Each value but the first follows one."""
+    marks = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_JSON_MARKS), np.uint8)
+    quotes = marks == ord('"')
+    return bytes(marks[~(quotes | np.logical_xor.accumulate(quotes))])
 
 
 def _msgpack_values(body: bytes, most: int) -> int:
@@ -138,20 +146,18 @@ def _msgpack_values(body: bytes, most: int) -> int:
 
 def _count_fields(content: Any, depth: int) -> int:
     """Count the fields of all maps. Raise RecursionError if anything nests deeper than `depth`."""
-    fields, containers = 0, [(content, 1)] if type(content) in _CONTAINERS else []
-    for items, level in containers:
-        if level > depth:
-            raise RecursionError
-        if type(items) is dict:
-            fields, items = fields + len(items), items.values()
-        if len(items) <= 4 or not _CONTAINERS.isdisjoint(map(type, items)):  # A long list of keys needs no loop.
-            for item in items:
-                if type(item) in _CONTAINERS:
-                    containers.append((item, level + 1))
-    return fields
+    fields, values = 0, [content]
+    for _ in range(depth + 1):
+        if _CONTAINERS.isdisjoint(map(type, values)):
+            return fields
+        maps = [value.values() for value in values if type(value) is dict]
+        values = list(chain(*maps, *[value for value in values if type(value) is list]))
+        fields += sum(map(len, maps))
+    raise RecursionError
 
 
-def _refuse_repeats(fields: Sequence[tuple[Any, Any]]) -> None:
-    if len(fields) > 1 and len(dict(fields)) < len(fields):
-        ((name, _),) = Counter(name for name, _ in fields).most_common(1)
+def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
         raise RequestError(f"the body names {name!r:.200} twice in one map; give it once")
+    return fields

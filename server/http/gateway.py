@@ -5,14 +5,14 @@ It is plain ASGI, and calls the lookup route directly, since FastAPI's dispatch 
 
 import asyncio
 import re
-from time import perf_counter
 
 from fastapi import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from kvexport.errors import RequestError
 from kvexport.server.access import Access
 from kvexport.server.http import bodies, v1
-from kvexport.server.http.admission import Admission, Claim
+from kvexport.server.http.admission import REQUEST_ID, Admission, Call
 from kvexport.server.http.failures import Failure
 from kvexport.server.service.service import Service
 from kvexport.server.settings import MIB
@@ -35,45 +35,46 @@ class Gateway:
         if scope["type"] != "http":
             await self._routes(scope, receive, send)
             return
-        started, method = perf_counter(), scope["method"]
+        headers, method, path = dict(scope["headers"]), scope["method"], scope["path"]
         if method == "HEAD":
             scope = {**scope, "method": "GET"}  # uvicorn still knows that it is HEAD, and leaves the body out.
-        lookup = _LOOKUP.fullmatch(scope["path"]) if method == "POST" else None
-        with Claim(self.admission) as claim:
+        lookup = _LOOKUP.fullmatch(path) if method == "POST" else None
+        client = scope["client"][0] if scope.get("client") else None
+        with Call(self.admission, headers.get(REQUEST_ID, b""), client, method, path) as call:
             try:
-                reply = await self._answer(scope, receive, lookup, claim)
-                claim.hold_reply(len(reply.body))
+                received = scope["received"] = await self._admit(scope, headers, receive, call)
+                reply = await (v1.lookup(lookup[1], received, self._service) if lookup else self._route(scope, receive))
+                call.hold_reply(len(reply.body))
             except Exception as error:
                 reply = self.admission.failure(error).response()
             except asyncio.CancelledError:  # uvicorn cancels what outlasts the drain, and would answer 500.
                 why = "the server stopped before it could answer (--drain-timeout)"
                 reply = Failure(503, "shutting_down", why).response()
             route = v1.LOOKUP_ROUTE if lookup else getattr(scope.get("route"), "path_format", "other")
-            client = scope["client"][0] if scope.get("client") else None
-            self.admission.count(route, reply.status_code, perf_counter() - started, client, method, scope["path"])
+            self.admission.count(call, route, reply.status_code)
+            reply.raw_headers += call.headers()
             await self._send(reply, send)
+        scope["state"]["connection"].answered()
 
-    async def _answer(self, scope: Scope, receive: Receive, lookup: re.Match[str] | None, claim: Claim) -> Response:
-        headers = dict(scope["headers"])
+    async def _admit(self, scope: Scope, headers: dict[bytes, bytes], receive: Receive, call: Call) -> bodies.Received:
         self._access.check_host(headers.get(b"host", b""))
         if self._access.needs_key and not PUBLIC.fullmatch(scope["path"]):
             self._access.check_key(headers.get(b"authorization", b""))
-        body = await self._read_body(scope, headers, receive, claim) if scope["method"] == "POST" else b""
-        received = scope["received"] = bodies.Received(headers, body)
-        if lookup:
-            return await v1.lookup(lookup[1], received, self._service)
-        return await self._route(scope, receive)
-
-    async def _read_body(self, scope: Scope, headers: dict[bytes, bytes], receive: Receive, claim: Claim) -> bytes:
+        if scope["method"] != "POST":
+            return bodies.Received(headers, b"")
+        if b"&version=" in b"&" + scope["query_string"] and scope["path"].startswith(
+            "/v1/"
+        ):  # Live would answer instead.
+            raise RequestError("a POST takes `version` in its body, not in its URL")
         bodies.check_size(int(headers.get(b"content-length", 0)), self._settings)
         body = bytearray()
         while (message := await receive())["type"] == "http.request":
             body += message.get("body", b"")
             bodies.check_size(len(body), self._settings)
-            claim.hold_body(len(body))
+            call.hold_body(len(body))
             if not message.get("more_body"):
-                return bytes(body)
-        if scope.get("timed_out"):
+                return bodies.Received(headers, bytes(body))
+        if scope["state"]["connection"].timed_out:
             raise bodies.too_slow(self._settings.client_timeout)
         raise bodies.malformed("the connection closed before the body was complete")
 

@@ -102,7 +102,7 @@ async def get_tensor(
 
     def encode(number: int, values: Array) -> Response:
         if media_type == NPY:
-            return Response(npy(values), headers={"kvexport-version": str(number)}, media_type=NPY)
+            return Response(npy(values), media_type=NPY)
         dtype, spelling = name_of(values.dtype), spelled(values, media_type)
         return document(messages.TensorReply(model, number, name, dtype, values.shape, spelling), media_type)
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from kvexport.server.service.lanes import Lane, settle
 from kvexport.server.service.lookups import Lookup, read_together
+from kvexport.server.service.queues import Queue
 from kvexport.snapshots.queries import Rows
 from kvexport.snapshots.snapshot import Snapshot
 
@@ -23,7 +23,7 @@ _TURNS = 3  # A request takes this many from its socket to here, so a batch wait
 
 @dataclass
 class _Batch:
-    lane: Lane | None
+    lane: Queue | None
     room: int  # So many more keys may join.
     lookups: list[Lookup] = field(default_factory=list)
     futures: list[asyncio.Future[list[Rows]]] = field(default_factory=list)
@@ -39,14 +39,15 @@ class _Batch:
         except Exception as error:
             outcomes = [error] * len(self.futures)
         for future, outcome in zip(self.futures, outcomes, strict=True):
-            settle(future, outcome, outcome if isinstance(outcome, Exception) else None)
+            if not future.done():
+                future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
 
 
 class Batches:
     def __init__(self) -> None:
         self._open: dict[Snapshot, _Batch] = {}
 
-    def read(self, lookup: Lookup, lane: Lane | None) -> asyncio.Future[list[Rows]]:
+    def read(self, lookup: Lookup, lane: Queue | None) -> asyncio.Future[list[Rows]]:
         """Without a lane, the reading happens on the event loop."""
         loop = asyncio.get_running_loop()
         batch = self._open.get(lookup.snapshot)
@@ -68,6 +69,8 @@ class Batches:
             del self._open[snapshot]
         read = partial(read_together, batch.lookups)
         if batch.lane:
-            batch.lane.run(read, len(batch.lookups)).add_done_callback(lambda done: batch.finish(done.result))
+            asyncio.ensure_future(batch.lane.run(read, len(batch.lookups))).add_done_callback(
+                lambda done: batch.finish(done.result)
+            )
         else:
             batch.finish(read)

@@ -25,8 +25,15 @@ def check_keys(count: int, settings: Settings) -> None:
 
 
 def most_values(settings: Settings) -> int:
-    """The most values in a request. A key may come with a bag, a weight and a bag of weights."""
+    """The most values in a request. A key may come with a bag, a weight and a bag of weights.
+
+    They are counted before they are decoded, since a value of one byte can then take 70.
+    """
     return 5 * settings.max_keys + (1 << 16)
+
+
+def too_many_values(settings: Settings) -> TooManyKeysError:
+    return TooManyKeysError(f"the request has more values than --max-keys {settings.max_keys} allows; split it")
 
 
 def check_reply(size: float, settings: Settings) -> None:

@@ -71,8 +71,11 @@ class Lookup:
 
     def answer(self, read: list[Rows]) -> Answer:
         model = self.snapshot.model
-        for query, rows in zip(self.queries.values(), read, strict=True):
-            metrics.count_keys(model, query.table.info.name, rows.found)  # Also the misses that fail the request.
+        counts = [
+            (query.table.info.name, len(rows.found), len(rows.found) - int(np.count_nonzero(rows.found)))
+            for query, rows in zip(self.queries.values(), read, strict=True)
+        ]
+        metrics.count_keys(model, self._request.version, counts)  # Also the misses that fail the request.
         return Answer(model, self.snapshot.version, queries.answer(self.queries, read))
 
     def alone(self) -> Answer:

@@ -1,34 +1,35 @@
-"""Prometheus metrics, summed over the workers. Label values come from routes and manifests, never from a client."""
+"""Prometheus metrics, summed over the workers. Label values come from routes and the store, never from a client."""
 
 import operator
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from itertools import chain
 from typing import NamedTuple
 
-import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.metrics import disable_created_metrics
 from prometheus_client.registry import Collector
 
-from kvexport.dtypes import Array
+from kvexport.format.catalog import LIVE
+from kvexport.names import NUMBER
 from kvexport.store import Store
 from kvexport.versions.history import ModelInfo
 
 Families = list[Metric]
 Gather = Callable[[], Families]
 
+_BY_NUMBER = "(number)"  # All versions that are asked for by number share this, which no label can be.
 _SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 _own = CollectorRegistry()
 _requests = Counter("kvexport_requests", "Requests answered.", ["route", "status"], registry=_own)
 _latency = Histogram("kvexport_request_seconds", "Time to answer.", ["route"], buckets=_SECONDS, registry=_own)
-_keys = Counter("kvexport_keys", "Keys looked up.", ["model", "table"], registry=_own)
-_misses = Counter("kvexport_missing_keys", "Keys looked up and not found.", ["model", "table"], registry=_own)
 _cache_hits = Counter("kvexport_cache_hits", "Keys answered from the memory tier.", registry=_own)
 _cache_misses = Counter("kvexport_cache_misses", "Keys that the memory tier passed to the store.", registry=_own)
 _cache_bytes = Gauge("kvexport_cache_bytes", "Size of the memory tier.", registry=_own)
@@ -49,6 +50,33 @@ _FURTHEST_BEHIND: dict[str, Callable[[float, float], float]] = {
     "kvexport_awaiting_objects_seconds": max,
     "kvexport_catalog_age_seconds": max,
 }
+
+
+class _Keys(Collector):
+    """Plain numbers under one lock, since a Counter for each table would be much of the cost of a lookup."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.counts: dict[tuple[str, str], dict[str, list[int]]] = defaultdict(lambda: defaultdict(lambda: [0, 0]))
+
+    def collect(self) -> Iterator[Metric]:
+        with self.lock:
+            rows = [
+                (*key, table, count.copy()) for key, tables in self.counts.items() for table, count in tables.items()
+            ]
+        for at, (name, meaning) in enumerate([("keys", "Keys looked up"), ("missing_keys", "Keys not found")]):
+            by_table = CounterMetricFamily(f"kvexport_{name}", f"{meaning}.", labels=["model", "table"])
+            by_label = CounterMetricFamily(
+                f"kvexport_label_{name}", f"{meaning}, by label.", labels=["model", "label", "table"]
+            )
+            for model, label, table, count in rows:
+                by_table.add_metric([model, table], count[at])
+                by_label.add_metric([model, label, table], count[at])
+            yield from summed([[by_table, by_label]])
+
+
+_keys = _Keys()
+_own.register(_keys)
 
 
 class Lag(NamedTuple):
@@ -75,11 +103,15 @@ def count_request(route: str, status: int, seconds: float) -> None:
     latency.observe(seconds)
 
 
-def count_keys(model: str, table: str, found: Array) -> None:
-    asked, misses = _of_table(model, table)
-    asked.inc(len(found))
-    if missing := len(found) - int(np.count_nonzero(found)):
-        misses.inc(missing)
+def count_keys(model: str, version: int | str | None, asked: Iterable[tuple[str, int, int]]) -> None:
+    """`asked` has each entry's table, its keys and those not found. `version` is what the request named."""
+    label = LIVE if version is None else _BY_NUMBER if NUMBER.fullmatch(str(version)) else str(version)
+    with _keys.lock:
+        counts = _keys.counts[model, label]
+        for table, keys, missing in asked:
+            count = counts[table]
+            count[0] += keys
+            count[1] += missing
 
 
 class CacheMeter:
@@ -125,19 +157,19 @@ class Page(Collector):
     def collect(self) -> Iterator[Metric]:
         numbers = GaugeMetricFamily("kvexport_live_version", "The number of the live version.", labels=["model"])
         ages = GaugeMetricFamily("kvexport_live_version_age_seconds", "Time since it was stored.", labels=["model"])
+        steps = GaugeMetricFamily("kvexport_live_step", "Its training step.", labels=["model"])
+        held = GaugeMetricFamily("kvexport_model_held", "1 while a newer version is kept back.", labels=["model"])
         for model in self.models:
+            held.add_metric([model.name], model.held)
             for version in model.versions:
                 if version.version == model.live:
                     numbers.add_metric([model.name], version.version)
                     ages.add_metric([model.name], time.time() - version.created.timestamp())
-        yield from (*self.counted, numbers, ages)
+                    if version.step is not None:
+                        steps.add_metric([model.name], version.step)
+        yield from (*self.counted, numbers, ages, steps, held)
 
 
 @cache
 def _of_route(route: str, status: int) -> tuple[Counter, Histogram]:
     return _requests.labels(route, status), _latency.labels(route)
-
-
-@lru_cache(4096)
-def _of_table(model: str, table: str) -> tuple[Counter, Counter]:
-    return _keys.labels(model, table), _misses.labels(model, table)

@@ -1,4 +1,4 @@
-"""One worker's store, and where each piece of work on it runs: on the event loop, or in which lane."""
+"""One worker's store, and where each piece of work on it runs: on the event loop, or in which queue."""
 
 import asyncio
 import logging
@@ -17,17 +17,18 @@ from kvexport.server.messages import LookupRequest
 from kvexport.server.service import metrics
 from kvexport.server.service.batches import Batches
 from kvexport.server.service.errors import NotReadyError, OverloadedError
-from kvexport.server.service.lanes import Lane
 from kvexport.server.service.limits import check_reply, reply_bytes
 from kvexport.server.service.lookups import Answer, Lookup
-from kvexport.server.service.versions import Versions, read_models
+from kvexport.server.service.queues import Queue
+from kvexport.server.service.versions import Versions, answering, read_models
 from kvexport.server.settings import Settings
 from kvexport.snapshots.snapshot import Snapshot
 from kvexport.store import open_store
 from kvexport.tables.tensors import Index, selection
 from kvexport.versions.history import ModelInfo
 
-_REFRESH_SECONDS = 0.2
+_REFRESH_SECONDS = 0.1
+_REPORT_SECONDS = 0.2
 _SURVEY_SECONDS = 1.0
 _SCRAPE_PATIENCE_SECONDS = 0.5
 _PROBE_PATIENCE_SECONDS = 1.0
@@ -46,13 +47,12 @@ class Service:
         self.settings = settings
         self._all_metrics = all_metrics
         self._store = open_store(settings.store, cache_mb=settings.cache_mb, timeout=settings.store_timeout)
-        # The lanes are separate, so that neither small lookups nor new versions ever queue behind large requests.
-        self._small = Lane(16, settings)
-        self.large = Lane(4, settings)
-        self._catalogs = Lane(8, settings)
-        self._openings = Lane(8, settings)
+        # The queues are separate, so that neither small lookups nor new versions ever queue behind large requests.
+        self._small = Queue(16, settings)
+        self.large = Queue(4, settings)
+        self._catalogs = Queue(8, settings)
         self._batches = Batches()
-        self.versions = Versions(self._store, self._catalogs, self._openings, settings)
+        self.versions = Versions(self._store, self._catalogs, Queue(8, settings), settings)
         self._cache_meter = metrics.CacheMeter(self._store)
         self._complained = -math.inf
         self._failed_probes: dict[str, float] = {}
@@ -62,7 +62,7 @@ class Service:
         chores = [
             asyncio.create_task(self._repeat(self.versions.refresh, _REFRESH_SECONDS)),
             asyncio.create_task(self._repeat(self.versions.survey, _SURVEY_SECONDS)),
-            asyncio.create_task(self._repeat(self._tidy, _REFRESH_SECONDS)),
+            asyncio.create_task(self._repeat(self._report, _REPORT_SECONDS)),
         ]
         yield
         for chore in chores:
@@ -103,21 +103,24 @@ class Service:
     def history(self, model: str) -> Awaitable[ModelInfo]:
         return self._catalogs.run(partial(self._store.history, model))
 
-    def snapshot_now(self, model: str, version: int | str) -> Awaitable[Snapshot]:
+    async def snapshot_now(self, model: str, version: int | str) -> Snapshot:
         """Unlike `versions.snapshot`, this reads the catalog every time."""
-        return self._catalogs.run(partial(self._store.snapshot, model, version))
+        snapshot = await self._catalogs.run(partial(self._store.snapshot, model, version))
+        answering.set(snapshot.version)
+        return snapshot
 
     async def check_ready(self) -> None:
         """Read one record. One damaged model must not take the servers of all the others out of service."""
         if self.versions.serves_stale():
-            return None  # Otherwise a load balancer would drop every server just when --serve-stale is needed.
+            return  # Otherwise a load balancer would drop every server just when --serve-stale is needed.
         deadline = monotonic() + _PROBE_PATIENCE_SECONDS
         try:
             live = [model.name for model in self.versions.models or await self.versions.survey() if model.live]
             for model in sorted(live, key=lambda name: self._failed_probes.get(name, 0)):
                 try:
                     with suppress(NotFoundError):
-                        return await self.versions.read(model, None, lambda found: self._catalogs.run(found.probe))
+                        await self.versions.read(model, None, lambda found: self._catalogs.run(found.probe))
+                        return
                 except StoreError as error:
                     self._failed_probes[model] = monotonic()
                     if monotonic() > deadline:
@@ -126,13 +129,14 @@ class Service:
         except StoreError as error:
             self.record(error)
             raise NotReadyError("the store is unreachable or has lost data; the log says more") from None
+        finally:
+            answering.set(None)  # A probe needs no key, so it names no version.
         raise NotReadyError("no model has a live version that can be read; export one")
 
     async def metrics_page(self) -> bytes:
         with suppress(StoreError, OverloadedError, asyncio.TimeoutError):  # Metrics matter most when the store is down.
             await asyncio.wait_for(self.versions.survey(), _SCRAPE_PATIENCE_SECONDS)
-        self.versions.report()
-        self._cache_meter.read()
+        await self._report()
         return await asyncio.to_thread(lambda: generate_latest(metrics.Page(self._all_metrics(), self.versions.models)))
 
     def record(self, error: Exception) -> None:
@@ -147,16 +151,14 @@ class Service:
         elif not isinstance(error, RequestError | NotFoundError | NotReadyError):
             log.error("The server failed", exc_info=error)
 
-    async def _tidy(self) -> None:
-        for lane in (self._small, self.large, self._catalogs, self._openings):
-            lane.expire()
+    async def _report(self) -> None:
         self.versions.report()
         self._cache_meter.read()
 
     async def _repeat(self, chore: Callable[[], Awaitable[object]], seconds: float) -> None:
         while True:
             try:
-                with suppress(OverloadedError):  # The lane may have room the next time.
+                with suppress(OverloadedError):  # The queue may have room the next time.
                     await chore()
             except Exception as error:
                 self.record(error)

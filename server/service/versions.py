@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
@@ -15,7 +16,7 @@ from kvexport.errors import EntryError, NotFoundError, StoreError
 from kvexport.format.catalog import LIVE
 from kvexport.server.service import metrics
 from kvexport.server.service.errors import OverloadedError
-from kvexport.server.service.lanes import Lane
+from kvexport.server.service.queues import Queue
 from kvexport.server.settings import Settings
 from kvexport.snapshots.snapshot import Snapshot
 from kvexport.store import Store
@@ -31,6 +32,9 @@ _MAX_PINNED = 16  # This many versions stay open besides the live ones.
 
 VersionName = tuple[str, int | str]  # This is a model with a number or a label.
 Result = TypeVar("Result")
+
+# The number of the version that answers the request in hand, for its reply and the log, also if the request fails.
+answering: ContextVar[int | None] = ContextVar("answering", default=None)
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +63,7 @@ class _Reading:
 class Versions:
     """Only the event loop may use it."""
 
-    def __init__(self, store: Store, catalogs: Lane, openings: Lane, settings: Settings) -> None:
+    def __init__(self, store: Store, catalogs: Queue, openings: Queue, settings: Settings) -> None:
         self.models: list[ModelInfo] = []  # These are from the last survey that succeeded.
         # Why a table of these failed to open. Each of its lookups tries again, which the event loop must not do.
         self.partly_open: WeakKeyDictionary[Snapshot, str] = WeakKeyDictionary()
@@ -90,6 +94,7 @@ class Versions:
         """Read from the version. If that was replaced and pruned since we last looked, read from its successor."""
         snapshot = await self.snapshot(model, version)
         while True:
+            answering.set(snapshot.version)
             try:
                 return await reader(snapshot)
             except (EntryError, BadObjectError) as error:  # The version may have been pruned.

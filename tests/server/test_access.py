@@ -149,3 +149,19 @@ def test_what_cannot_work_fails_at_the_start_with_one_message(sample_url, sample
         result = subprocess.run(Server(url, *flags).command, capture_output=True, text=True, timeout=60, env=env)
         assert result.returncode in (1, 2)
         assert words in result.stderr and "Traceback" not in result.stderr
+
+
+def test_replies_and_the_log_name_the_request_and_the_version(sample_url):
+    def ask(path, **headers):
+        return server.http.get(f"/v1/models/ranker{path}", headers=headers).headers
+
+    with Server(sample_url, "--access-log", "--log-format", "json") as server:
+        assert ask("/tables/user?key=7&version=canary", **{"X-Request-Id": "trace-1"})["X-Request-Id"] == "trace-1"
+        for path in ("", "/versions/1", "/tables/user?key=7", "/tables/user?key=8&missing=error", "/tensors/step"):
+            assert ask(path)["Kvexport-Version"] == "1"
+        assert lookup(server, "tags", [1] * 5000).headers["Kvexport-Version"] == "1"
+        assert "kvexport-version" not in {**ask("/versions/9"), **server.http.get("/readyz").headers}
+        made = [ask("/none", **{"X-Request-Id": given})["X-Request-Id"] for given in ("", "a b", "x" * 201)]
+        assert len(set(made)) == 3 and {len(one) for one in made} == {32}
+    logged = {line.get("request_id"): line.get("version") for line in map(json.loads, server.log.splitlines())}
+    assert (logged["trace-1"], logged[made[0]]) == (2, None)

@@ -9,6 +9,9 @@ import pytest
 import trustme
 from grpc import StatusCode
 
+from kvexport.server.grpc.messages import parse_inference
+from kvexport.server.service.errors import TooManyKeysError
+from kvexport.server.settings import Settings
 from tests.server.sample import USERS, WORDS, scrape
 from tests.support.grpc import NO_PROXY, grpc_address
 from tests.support.redis import wait_until
@@ -105,6 +108,29 @@ def test_a_bad_request_is_refused(served, case):
 def test_a_large_request_is_refused(served, compression):
     body = request(raw=[bytes(1 << 20)])
     assert refusal(served[1], "ModelInfer", body, compression=compression)[0] == StatusCode.RESOURCE_EXHAUSTED
+
+
+@pytest.mark.parametrize(
+    "body",
+    [field(5, b"") * 250_000, request(contents=field(3, bytes(500_000))), request(contents=field(8, b"") * 250_000)],
+    ids=["inputs", "integers", "strings"],
+)
+def test_values_are_counted_before_the_message_is_parsed(body):
+    with pytest.raises(TooManyKeysError):
+        parse_inference(body + b"\xff", Settings(max_keys=10))  # The parser would refuse that last byte.
+
+
+def test_the_fullest_request_is_within_the_count_of_values():
+    for datatype, contents in ((b"INT64", field(3, varint(2**62) * 100_000)), (b"BYTES", field(8, b"key") * 100_000)):
+        _, inference = parse_inference(request(count=100_000, contents=contents, datatype=datatype), Settings())
+        assert len(inference.lookup.tables["user"].keys) == 100_000
+
+
+def test_the_trailers_name_the_request_and_the_version(served):
+    server, channel = served
+    _, done = channel.unary_unary(SERVICE + "ModelInfer").with_call(SEVEN, metadata=[*KEY, ("x-request-id", "r7")])
+    assert dict(done.trailing_metadata()) == {"x-request-id": "r7", "kvexport-version": "1"}
+    assert "version=1 id=r7" in server.log
 
 
 def test_a_client_that_leaves_is_no_fault_of_the_server(served):

@@ -202,6 +202,20 @@ def test_a_new_manifest_under_the_same_number_is_awaited_and_followed(tmp_path):
     served(copy.url, scenario, warm_up=1000, cache_mb=1)
 
 
+def test_a_version_that_stands_in_never_gives_an_erased_key(tmp_path):
+    async def scenario(service):
+        assert await value(service) == 1
+        copy.bring_catalog()
+        while await value(service) == 1:  # It fails while the record of erased keys is missing, or else hides them.
+            await asyncio.sleep(0.01)
+        copy.bring_rest()
+        await until_value(service, 0)
+
+    copy = Copy(tmp_path)
+    kvexport.open_store(copy.source).erase("m", "t", [7])
+    served(copy.url, scenario)
+
+
 def test_rows_in_memory_outlast_redis_with_serve_stale(caplog):
     async def scenario(service):
         assert await value(service) == 1

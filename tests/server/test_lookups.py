@@ -247,6 +247,10 @@ def test_a_parameter_with_two_values_is_refused(server, path):
     assert server.http.get(f"{MODEL}{path}version=2&version=2").json()["version"] == 2
 
 
+def test_a_version_in_the_url_of_a_post_is_refused_and_not_ignored(server):
+    assert failure(server.http.post(f"{LOOKUP}?version=2", json=USER_7)) == (422, "invalid_request")
+
+
 def test_lookups_that_arrive_together_get_their_own_answers(server):
     asked = [[number % 9] * (number % 4) if number % 10 else [0.5] for number in range(200)]
     versions = [1 + number % 3 // 2 for number in range(200)]

@@ -15,7 +15,7 @@ import pytest
 
 import kvexport
 from tests.server.load import all_at_once, check_swaps_under_load, checked_lookup, publish, raw_request
-from tests.server.sample import failure, lookup, scrape
+from tests.server.sample import LOOKUP, failure, lookup, scrape
 from tests.support.redis import RedisServer, wait_until
 from tests.support.server import Server
 from tests.support.stores import quick_on_lmdb
@@ -219,11 +219,37 @@ def test_metrics_add_up_over_workers(lmdb_url):
         assert samples["kvexport_keys_total", "ranker", "user"] == 30
         assert samples["kvexport_missing_keys_total", "ranker", "user"] == 10
         assert samples["kvexport_missing_keys_total", "ranker", "item"] == 1
+        assert samples["kvexport_label_missing_keys_total", "live", "ranker", "user"] == 10
         assert samples["kvexport_live_version", "ranker"] == 2
         assert 0 < samples["kvexport_live_version_age_seconds", "ranker"] < 300
         assert "invented" not in str(samples)
         wait_until(lambda: scrape(server)["kvexport_cache_hits_total",] >= 30, "both caches to be counted")
         assert scrape(server)["kvexport_cache_budget_bytes",] == 2 << 20
+
+
+def test_metrics_tell_the_live_step_a_hold_and_a_canary(lmdb_url):
+    def held():
+        return scrape(server)["kvexport_model_held", "ranker"]
+
+    with kvexport.open_store(lmdb_url) as store, Server(lmdb_url) as server:
+        publish(store, 1, step=10)
+        publish(store, 2, step=20, stage=True, label="canary")
+        for version in ("canary", 1, "2", "invented"):
+            server.http.post(LOOKUP, json={"version": version, "tables": {"user": {"keys": [7, -1]}}})
+        samples = scrape(server)
+        by_label = {key[1]: count for key, count in samples.items() if key[0] == "kvexport_label_keys_total"}
+        assert by_label == {"canary": 2, "(number)": 4}
+        assert (samples["kvexport_keys_total", "ranker", "user"], held()) == (6, 0)
+        assert samples["kvexport_live_step", "ranker"] == 10
+        with store.writer("ranker") as writer:
+            for table in ("user", "item"):
+                writer.add_rows(table, np.arange(500), np.full((500, 4), np.nan, np.float32))
+        wait_until(held, "the failed check to show")
+        store.promote("ranker", 3)
+        wait_until(lambda: not held(), "the promotion to show")
+        store.rollback("ranker", hold=True)
+        wait_until(held, "the hold to show")
+        assert not any(version.held for version in store.history("ranker").versions)
 
 
 @pytest.mark.parametrize("scheme", ["lmdb", "rocksdb"])
