@@ -21,6 +21,7 @@ class ReadOptions:
     format: str | None = option("The format, when the content does not tell.", "NAME")
     keys: RuleSpec = option("A matrix's ids: a tensor, a file, or FILE:COLUMN.", "GLOB=SOURCE", repeat=True)
     by_row: RuleSpec = option("This matrix is looked up by row number, whatever lies beside it.", "GLOB", repeat=True)
+    as_saved: RuleSpec = option("Serve this tensor as it was saved, whatever lies beside it.", "GLOB", repeat=True)
     unknown_row: RuleSpec = per_table("The row that an id outside the vocabulary gives on request.", "N")
     partition_strategy: RuleSpec = per_table("How TF1 spread ids over a table's partitions.", "div|mod")
     empty_key: RuleSpec = per_table("A DenseHashTable's empty key.", "KEY")
