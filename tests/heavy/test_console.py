@@ -424,7 +424,7 @@ def test_a_versions_state_is_that_of_the_command(page, lmdb_url):
 
                 for step in range(6, 10):
                     stream.add_rows("t", [step], [[np.nan]], step=step)
-                    with suppress(kvexport.HeldBackError):
+                    with suppress(kvexport.CheckpointError):
                         stream.flush()
                 page.click("#refresh", "Refresh")
                 page.wait_for("#versions .fold + .reason", "NaN")
