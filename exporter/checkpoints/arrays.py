@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -106,6 +107,17 @@ def tensor_stream(array: RawArray, origin: tuple[int, ...] | None = None) -> Str
         read_range=lambda start, stop: array.slices(corner, start, stop),
         check=array.check if array.crc else None,
     )
+
+
+def shifted(stream: Stream[Slice], origin: tuple[int, ...]) -> Stream[Slice]:
+    """The stream of a part, placed in the tensor where it starts at `origin`."""
+
+    def placed(read: Callable[..., Iterator[Slice]], *rows: int) -> Iterator[Slice]:
+        for start, values in read(*rows):
+            yield Slice(tuple(a + b for a, b in zip(origin, start, strict=True)), values)
+
+    ranged = stream.read_range and partial(placed, stream.read_range)
+    return replace(stream, read=partial(placed, stream.read), read_range=ranged)
 
 
 def table_stream(keys: RawArray, vectors: RawArray) -> Stream[KeyedRows]:

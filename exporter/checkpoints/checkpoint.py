@@ -158,5 +158,6 @@ class Checkpoint:
     has_restored_maps: bool = False  # They are the key maps that a version served, with its --keys applied.
     id_files: Sequence[Location] = ()  # Those that --keys names. The result depends on them too.
     findings: list[Finding] = field(default_factory=list)
+    ranks: int = 1  # Over how many tensor-parallel ranks the file says that its model was cut.
     containers: dict[str, Callable[[], list[int | str] | dict[int | str, int | str]]] = field(default_factory=dict)
     """The lists and dicts of integers and strings that were saved beside the tensors, since they may be ids."""

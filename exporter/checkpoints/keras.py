@@ -12,8 +12,10 @@ from kvexport.checkpoints.keras_lookups import add_lookups
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.shards import merged, shard_of, weight_map
 from kvexport.checkpoints.spans import ZIP_MAGIC, Archive, Span, member_names
+from kvexport.checkpoints.weights.keras import rebuild_embedding
+from kvexport.checkpoints.weights.siblings import Siblings
 from kvexport.errors import CheckpointError
-from kvexport.findings import note, refusal
+from kvexport.findings import note
 
 WEIGHTS = "model.weights.h5"
 INDEX_SUFFIX = ".weights.json"
@@ -35,9 +37,9 @@ def recognise(source: Location) -> bool:
 def read(source: Location, options: ReadOptions) -> Checkpoint:
     index = _index_of(source)
     if index is None:
-        return _read_file(source)
+        return _read_file(source, options)
     homes = [[home] if isinstance(home, str) else home for home in weight_map(index).values()]
-    checkpoint = merged([_read_file(shard_of(index, name)) for name in sorted(set().union(*homes))])
+    checkpoint = merged([_read_file(shard_of(index, name), options) for name in sorted(set().union(*homes))])
     checkpoint.findings += mixed_shards(checkpoint.files, index)
     checkpoint.files = [index, *checkpoint.files]
     return checkpoint
@@ -53,7 +55,7 @@ def _index_of(source: Location) -> Location | None:
     return source if source.name.endswith(INDEX_SUFFIX) and source.is_file() else None
 
 
-def _read_file(file: Location) -> Checkpoint:
+def _read_file(file: Location, options: ReadOptions) -> Checkpoint:
     archive = Archive(Span.whole(file)) if file.head(4) == ZIP_MAGIC else None
     if archive and "model.weights.npz" in archive.names:
         raise CheckpointError(f"{file} holds its weights as pickles, which are never loaded; save it with h5py")
@@ -61,17 +63,24 @@ def _read_file(file: Location) -> Checkpoint:
     tensors = [_tensor(dataset) for dataset in datasets_in(span)]
     readable = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
     checkpoint = checkpoint_of("Keras weights", tensors, [file], _step(readable))
-    checkpoint.findings += [
-        refusal(f"{tensor.name!r} was quantised by Keras; save the model before quantize()", tensor.name)
-        for tensor in readable
-        if tensor.embedding and tensor.dtype.kind in "iu"
-    ]
+    with Siblings(checkpoint, options.as_saved) as siblings:
+        _dequantise(siblings)
     if archive:
         used = add_lookups(checkpoint, archive)
         assets = (name for name in archive.names if name.startswith("assets/") and not name.endswith("/"))
         if left := [name for name in assets if name not in used][:5]:
             checkpoint.findings.append(note(f"{file.name} also holds files that are not exported: {left}"))
     return checkpoint
+
+
+def _dequantise(siblings: Siblings) -> None:
+    """A group that is named after an attribute is an embedding's if all it has is codes, and a scale for each row."""
+    for name, codes in list(siblings.tensors.items()):
+        if name.endswith("/vars/0") and len(codes.shape) == 2 and codes.dtype.kind in "iu":
+            scale, third, fourth = (siblings.tensors.get(name[:-1] + number) for number in "123")
+            is_int4 = third and third.dtype.kind == "i" and fourth and len(fourth.shape) == 1
+            if codes.embedding or (scale and scale.shape[:1] == codes.shape[:1] and (is_int4 or not third)):
+                rebuild_embedding(siblings, {"embeddings": codes} | ({"embeddings_scale": scale} if scale else {}))
 
 
 def _tensor(dataset: Dataset) -> Tensor | Unreadable:

@@ -5,8 +5,6 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import tenacity
-
 ATTEMPTS = 4
 FIRST_WAIT = 0.5  # Seconds, at most; it doubles with each attempt.
 LONGEST_WAIT = 30  # Whatever a server's Retry-After asks for.
@@ -23,6 +21,8 @@ Result = TypeVar("Result")
 
 
 def retried(request: Callable[[], Result]) -> Result:
+    import tenacity  # Late, so that an export from a local file does not pay for it.
+
     backoff = tenacity.wait_random_exponential(multiplier=FIRST_WAIT)
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(_may_pass),

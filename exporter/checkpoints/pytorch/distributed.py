@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
 from kvexport.boxes import Box
-from kvexport.checkpoints.arrays import check_shape
+from kvexport.checkpoints.arrays import check_shape, shifted
 from kvexport.checkpoints.checkpoint import Checkpoint, Slice, Stream, Tensor
 from kvexport.checkpoints.entries import STEP_NAMES, Unreadable, checkpoint_of, is_optimizer_state, or_unreadable
 from kvexport.checkpoints.file_times import mixed, mixed_saves, newer_files, seconds_after, time_to_copy
@@ -150,16 +150,13 @@ class _Chunk:
     copies: list[Span]
 
     def stream(self) -> Stream[Slice]:
-        return Stream(
+        stream = Stream(
             rows=self.box.shape[0] if self.box.shape else 1,
-            read=lambda: self._placed(self._view.read()),
-            read_range=lambda start, stop: self._placed(self._view.read_range(start, stop)),
+            read=lambda: self._view.read(),
+            read_range=lambda start, stop: self._view.read_range(start, stop),
             check=lambda: self._view.span.check(),
         )
-
-    def _placed(self, slices: Iterable[Slice]) -> Iterator[Slice]:
-        for start, values in slices:
-            yield Slice(tuple(a + b for a, b in zip(self.box.start, start, strict=True)), values)
+        return shifted(stream, self.box.start)
 
     @cached_property
     def _view(self) -> View:

@@ -1,6 +1,6 @@
-"""Files from torch.save, alone or as the shards of a Hugging Face model."""
+"""Files from torch.save, alone, as the shards of a Hugging Face model, or as DeepSpeed and Megatron lay them out."""
 
-from dataclasses import replace
+import re
 
 from kvexport.checkpoints.checkpoint import Checkpoint
 from kvexport.checkpoints.entries import checkpoint_of
@@ -13,14 +13,44 @@ from kvexport.checkpoints.pytorch.unpickler import Object
 from kvexport.checkpoints.shards import ShardedFormat
 from kvexport.checkpoints.spans import ZIP_MAGIC, Span, member_names
 from kvexport.errors import CheckpointError
+from kvexport.findings import note, refusal
+
+FIRST_RANK = (
+    "mp_rank_00_model_states.pt",
+    "zero_pp_rank_0_mp_rank_00_model_states.pt",
+    "mp_rank_00/model_optim_rng.pt",
+)
+TRACKERS = ("latest", "latest_checkpointed_iteration.txt")  # They name the last save that was finished.
+LAYER_FILE = re.compile(r"layer_\d+.*model_states\.pt")
 
 
 def recognise(source: Location) -> bool:
-    return is_legacy(source.head(32)) or any(map(is_main_pickle, member_names(source))) or SHARDED.recognise(source)
+    return (
+        is_legacy(source.head(32))
+        or any(map(is_main_pickle, member_names(source)))
+        or SHARDED.recognise(source)
+        or bool(_first_rank(source))
+    )
 
 
 def read(source: Location, options: ReadOptions) -> Checkpoint:
-    return SHARDED.read(source)
+    file = None if SHARDED.recognise(source) else _first_rank(source)
+    checkpoint = SHARDED.read(file or source)
+    if file and (apart := [one.name for one in file.parent.children() if LAYER_FILE.fullmatch(one.name)]):
+        text = f"DeepSpeed saved some layers apart from {file}; pass the file of the one with the table: {apart[:5]}"
+        checkpoint.findings.append(note(text) if checkpoint.entries else refusal(text))
+    return checkpoint
+
+
+def _first_rank(directory: Location) -> Location | None:
+    """The first rank's weights in what DeepSpeed or Megatron saved: one step's directory, or the run's."""
+    if not directory.is_dir():
+        return None
+    for tracker in (file for file in directory.children() if file.name in TRACKERS):
+        if re.fullmatch(r"\w[\w.=-]*", tag := tracker.head(256).decode("utf-8-sig", "replace").strip()):
+            directory /= f"iter_{tag:0>7}" if tracker.name != "latest" and tag.isdecimal() else tag
+            break
+    return next(filter(Location.is_file, (directory / name for name in FIRST_RANK)), None)
 
 
 def _read_file(file: Location) -> Checkpoint:
@@ -34,10 +64,13 @@ def _read_file(file: Location) -> Checkpoint:
     tensors = tensors_in(saved, "", root_name=file.stem)
     for part in constants:
         tensors += tensors_in(part, "constants", root_name="constants")
-    step = step_in(saved.root.fields()) if isinstance(saved.root, Object) else None
-    return replace(
-        checkpoint_of("PyTorch checkpoint", tensors, [file], step), containers=containers_in({"": saved.root})
-    )
+    fields = saved.root.fields() if isinstance(saved.root, Object) else {}
+    checkpoint = checkpoint_of("PyTorch checkpoint", tensors, [file], step_in(fields))
+    checkpoint.containers = containers_in({"": saved.root})
+    settings = fields["args"].fields() if isinstance(fields.get("args"), Object) else {}
+    ranks = settings.get("tensor_model_parallel_size") or fields.get("mp_world_size")
+    checkpoint.ranks = ranks if isinstance(ranks, int) else 1
+    return checkpoint
 
 
 SHARDED = ShardedFormat(".bin", ("pytorch_model.bin", "adapter_model.bin", "diffusion_pytorch_model.bin"), _read_file)

@@ -10,7 +10,11 @@ from kvexport.checkpoints.tensorflow import deeprec, dense, lookup, names, tfra
 from kvexport.checkpoints.tensorflow.bundle import Bundle
 from kvexport.checkpoints.tensorflow.contents import Contents
 from kvexport.checkpoints.tensorflow.deeprec_deltas import DELTA, DELTA_DIRECTORY, patch_variables
+from kvexport.checkpoints.tensorflow.embeddings import rebuild_embeddings
+from kvexport.checkpoints.tensorflow.graph import graph_file
 from kvexport.checkpoints.tensorflow.locate import step_of
+from kvexport.checkpoints.weights.scales import apply_scales
+from kvexport.checkpoints.weights.siblings import Siblings
 from kvexport.errors import CheckpointError
 from kvexport.findings import Finding, note
 
@@ -51,6 +55,9 @@ def assemble(prefix: Location, delta: Location | None, options: ReadOptions, fin
         if upserts is not None and not replaces_table and not contents.unreadable:
             rewritten = [tensor for tensor in tensors if tensor.name in changed or tensor.name in patched]
             checkpoint.increment = Increment(contents.files, [*upserts, *rewritten])
+    with Siblings(checkpoint, options.as_saved) as siblings:
+        rebuild_embeddings(siblings, own_names, graph_file(prefix))
+        apply_scales(siblings)
     return checkpoint
 
 

@@ -34,8 +34,8 @@ def tensors(contents: Contents, tf2_state: Collection[str], own_names: Mapping[s
 
 
 def _is_embedding(variable: Variable, own_name: str) -> bool | None:
-    if 0 in variable.shape or variable.name.endswith(("-keys", "-values")):
-        return False  # TFRA's layers save an empty placeholder, and a hash table's rows are not in the order of ids.
+    if 0 in variable.shape:
+        return False  # Such as the placeholder that TFRA's layers save beside the real table.
     # Keras 3 can save a layer's matrix under a path that says nothing.
     return True if own_name.rpartition("/")[2] == "embeddings" and len(variable.shape) == 2 else None
 

@@ -100,6 +100,10 @@ class Op:
     def inputs(self) -> list[Op]:
         return [self.body.producer(reference) for reference in self._references]
 
+    def source(self) -> Op:
+        """The op whose values this one only reads, casts or passes on."""
+        return self.input(0).source() if self.kind in ("Identity", "ReadVariableOp", "Cast", "Enter") else self
+
     def attribute(self, name: str) -> Any:
         """One that was left out has the defaults of protobuf."""
         values = (pair.value for pair in self.body.nodes[self.name].attributes if pair.name == name.encode())

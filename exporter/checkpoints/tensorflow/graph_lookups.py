@@ -13,6 +13,7 @@ from kvexport.checkpoints.entries import not_followed
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.lookup_layers import Feed, Mapper, NotFollowed, add_key_maps, lines_of, numbered
 from kvexport.checkpoints.tensorflow import protos
+from kvexport.checkpoints.tensorflow.embeddings import lora_update
 from kvexport.checkpoints.tensorflow.graph import GATHERS, Body, Op, graph_file, meta_graphs_in
 from kvexport.checkpoints.tensorflow.graph_mappers import FIND, HASHES, Recognised, origins
 from kvexport.checkpoints.tensorflow.locate import SAVED_MODEL
@@ -76,7 +77,17 @@ class SavedModel:
                 yield Feed(self._mapper(origin, matrix, "_1" if numbered_from_1 else ""), embedding, matrix)
             except NotFollowed as reason:
                 self._ask(mapping, reason, matrix)
+        self._ask_about_computed()
         self._ask_about_uncalled()
+
+    def _ask_about_computed(self) -> None:
+        """Mapped ids that pick rows of something that is computed from matrices alone."""
+        for gather in (op for op in self._ops["GatherV2"] if not self._variable(op)):
+            mapping = next((op for op in self._ancestors(gather.input(1)) if op.kind in MAPPING_OPS), None)
+            sources = list(self._ancestors(gather.input(0))) if mapping else []
+            if mapping and not any(op.kind in ("Placeholder", *GATHERS) for op in sources):
+                for variable in (op for op in sources if op in self._matrices):
+                    self._ask(mapping, "the model computes its table from this matrix", self._matrices[variable])
 
     def _ask_about_uncalled(self) -> None:
         kinds = {protos.text(node.op) for function in self._body.functions.values() for node in function.nodes}
@@ -115,9 +126,8 @@ class SavedModel:
 
     def _variable(self, gather: Op) -> Op | None:
         """The matrix whose rows a gather picks."""
-        source = gather.input(0)
-        while source.kind in ("Identity", "Cast", "ReadVariableOp"):
-            source = source.input(0)
+        source = gather.input(0).source()
+        source = source.input(0).source() if lora_update(source) else source
         by_rows = gather.kind == "ResourceGather" or (source in self._matrices and not gather.input(2).constant().any())
         return source if source in self._matrices and by_rows else None
 

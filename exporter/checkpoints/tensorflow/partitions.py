@@ -23,7 +23,6 @@ from kvexport.rules import parse_rules, rule_for
 
 FLAG = "--partition-strategy"
 DENSE_LAYER = re.compile(r"(?:^|/)(?:(?:\w+_)?kernel|bias|biases|fully_connected(?:_\d+)?/weights)(?:_\d+)?$")
-PASS_ON = ("Identity", "ReadVariableOp", "Cast", "Enter")
 STRATEGIES = {"FloorMod": "mod", "Maximum": "div"}  # By the op with which embedding_lookup chooses an id's part.
 
 
@@ -94,14 +93,10 @@ def _strategies_in_graph(contents: Contents) -> dict[str, set[str]]:
 def _uses(op: Op) -> Iterator[tuple[Op, str]]:
     """The partitions that an op reads, and how. Those that are joined first are read in order."""
     if op.kind in (*GATHERS, "Gather", "MatMul", "BiasAdd"):
-        first, second = _source(op.input(0)), _source(op.input(1))
-        if second.kind == "DynamicPartition" and (strategy := STRATEGIES.get(_source(second.input(1)).kind)):
+        first, second = op.input(0).source(), op.input(1).source()
+        if second.kind == "DynamicPartition" and (strategy := STRATEGIES.get(second.input(1).source().kind)):
             yield first, strategy
-        yield from ((_source(joined.input(0)), "div") for joined in (first, second) if joined.kind == "ConcatV2")
-
-
-def _source(op: Op) -> Op:
-    return _source(op.input(0)) if op.kind in PASS_ON else op
+        yield from ((joined.input(0).source(), "div") for joined in (first, second) if joined.kind == "ConcatV2")
 
 
 def interleaved(variable: Variable) -> Stream[Slice]:

@@ -57,6 +57,7 @@ SCHEMA = {
         "dtype": (1, "int32"),
         "shape": (2, "Shape"),
         "content": (4, "bytes"),
+        "floats": (5, "*float"),
         "int32s": (7, "*int32"),
         "strings": (8, "*bytes"),
         "int64s": (10, "*int64"),

@@ -1,1 +1,1 @@
-"""What TorchRec's tensors mean, in whichever container they were saved. `tables.interpret` is the way in."""
+"""What TorchRec's tensors mean, in whichever container they were saved. `tables.find_tables` is the way in."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvexport.checkpoints.checkpoint import KeyedRows, Stream, Table, Tensor
-from kvexport.checkpoints.torchrec.rows import joint_stream, read_rows, sample, side_by_side
+from kvexport.checkpoints.weights.rows import joint_stream, read_rows, sample, side_by_side
 from kvexport.dtypes import Array, raw_bytes
 from kvexport.errors import CheckpointError
 from kvexport.format.fallbacks import BucketHash, Fallback, FixedRow, ShardRows
@@ -53,7 +53,7 @@ def ids_of(weight: Tensor, buffers: Buffers, input_hash_size: int | None) -> Ids
 def _mch(weight: Tensor, buffers: Buffers, input_hash_size: int) -> Ids:
     ids, mapping = (_column(weight, buffers, name) for name in ("_mch_sorted_raw_ids", "_mch_remapped_ids_mapping"))
     stream = joint_stream(
-        [ids, mapping], lambda _, keys, rows: _pairs(keys, rows, MCH_EMPTY), lambda: _require_own_rows(ids, mapping)
+        [ids, mapping], lambda _, keys, rows: [_pairs(keys, rows, MCH_EMPTY)], lambda: _require_own_rows(ids, mapping)
     )
     found = Ids("TorchRec MCH", _vocabulary(weight, stream))
     bounds = _shard_bounds(ids, buffers.get("_output_segments_tensor"))
@@ -186,8 +186,8 @@ def _vocabulary(weight: Tensor, stream: Stream[KeyedRows]) -> Table:
     return Table(weight.name, np.dtype(np.int64), 1, "int64", [stream])
 
 
-def _in_own_row(empty: int | None) -> Callable[[int, Array], KeyedRows]:
-    return lambda first, keys: _pairs(keys, np.arange(first, first + len(keys)), empty)
+def _in_own_row(empty: int | None) -> Callable[[int, Array], list[KeyedRows]]:
+    return lambda first, keys: [_pairs(keys, np.arange(first, first + len(keys)), empty)]
 
 
 def _pairs(keys: Array, rows: Array, empty: int | None) -> KeyedRows:

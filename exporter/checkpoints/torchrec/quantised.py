@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvexport.checkpoints.checkpoint import Quantised, Slice, Tensor
-from kvexport.checkpoints.torchrec.rows import joint_stream, read_rows, sample
+from kvexport.checkpoints.weights.rows import computed, joint_stream, read_rows, sample
 from kvexport.dtypes import Array
 from kvexport.errors import CheckpointError, OptionError
 from kvexport.findings import to_paste
@@ -130,7 +130,7 @@ def from_whole_rows(matrix: Tensor, claim: Claim | None) -> Tensor:
     reading = readings[0]
     if not claim.layout:
         _require_likely(matrix, reading, rows)
-    stream = joint_stream([matrix], lambda first, rows: Slice((first, 0), reading.packed(rows)))
+    stream = joint_stream([matrix], lambda first, rows: [Slice((first, 0), reading.packed(rows))])
     return replace(_described(matrix, reading), streams=[stream])
 
 
@@ -145,11 +145,11 @@ def from_split_rows(codes: Tensor, scales: Tensor, biases: Tensor, claim: Claim 
         raise _misfit(codes, f"{claim.dtype or f'int{bits}'}:{claim.dim}")
     _require_bits(codes, bits)
 
-    def joined(first: int, *parts: Array) -> Slice:
-        return Slice((first, 0), np.hstack([part.view(np.uint8) for part in parts]))
+    def joined(first: int, *parts: Array) -> list[Slice]:
+        return [Slice((first, 0), np.hstack([part.view(np.uint8) for part in parts]))]
 
     parts = [scales, biases, codes]
-    rows = joined(0, *(read_rows(part, 0, min(count, RUNS * RUN_ROWS)) for part in parts)).values
+    rows = joined(0, *(read_rows(part, 0, min(count, RUNS * RUN_ROWS)) for part in parts))[0].values
     if not (claim or codes.code_bits or reading.fills_codes(rows)):  # Only torch.save marks narrower codes.
         raise _needs_flag(codes)
     if not (claim and claim.layout):
@@ -163,8 +163,8 @@ def _floats(matrix: Tensor, claim: Claim) -> Tensor:
     size = claim.dim * dtype.itemsize
     if matrix.code_bits or size > matrix.shape[1] or sample(matrix, RUNS, RUN_ROWS)[1][:, size:].any():
         raise _misfit(matrix, f"{dtype}:{claim.dim}")
-    stream = joint_stream([matrix], lambda first, rows: Slice((first, 0), rows[:, :size].copy().view(dtype)))
-    return replace(matrix, dtype=dtype, shape=(matrix.shape[0], claim.dim), streams=[stream], embedding=True)
+    narrowed = replace(matrix, shape=(matrix.shape[0], claim.dim))
+    return computed(narrowed, dtype, [matrix], lambda _, rows: rows[:, :size].copy().view(dtype))
 
 
 def _described(matrix: Tensor, reading: Reading) -> Tensor:

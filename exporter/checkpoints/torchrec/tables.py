@@ -11,9 +11,9 @@ from kvexport.checkpoints.checkpoint import Checkpoint, SavedKeyMap, Tensor
 from kvexport.checkpoints.entries import not_followed
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
-from kvexport.checkpoints.siblings import Siblings
 from kvexport.checkpoints.torchrec.ids import ids_of
 from kvexport.checkpoints.torchrec.quantised import Claim, from_split_rows, from_whole_rows, looks_quantised
+from kvexport.checkpoints.weights.siblings import Siblings
 from kvexport.errors import OptionError
 from kvexport.findings import note, refusal
 from kvexport.rules import matches, parse_rules, rule_for
@@ -42,12 +42,17 @@ class Place(NamedTuple):
 
 
 def interpret(checkpoint: Checkpoint, source: Location, options: ReadOptions) -> Checkpoint:
-    with Siblings(checkpoint) as siblings:
-        tables = _Tables(siblings, options)
-        tables.name()
-        tables.dequantise()
-        checkpoint.key_maps = [*checkpoint.key_maps, *tables.key_maps()]
+    from kvexport.checkpoints.weights import judges
+
+    judges.interpret(checkpoint, options)
     return checkpoint
+
+
+def find_tables(siblings: Siblings, options: ReadOptions) -> None:
+    tables = _Tables(siblings, options)
+    tables.name()
+    tables.dequantise()
+    siblings.checkpoint.key_maps = [*siblings.checkpoint.key_maps, *tables.key_maps()]
 
 
 class _Tables:

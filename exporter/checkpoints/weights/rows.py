@@ -1,11 +1,14 @@
-"""Reads tensors that are cut by rows only: in order, several side by side, or as a sample."""
+"""Reads tensors that are cut by rows only: in order, several side by side, as a sample or as a new table."""
 
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
-from kvexport.checkpoints.checkpoint import Block, Stream, Tensor
-from kvexport.dtypes import Array
+from kvexport.checkpoints.checkpoint import BLOCK_BYTES, Block, Slice, Stream, Tensor
+from kvexport.dtypes import Array, DType
 from kvexport.errors import CheckpointError
 
 
@@ -62,15 +65,15 @@ def side_by_side(tensors: Sequence[Tensor], start: int, stop: int) -> Iterator[t
 
 
 def joint_stream(
-    tensors: Sequence[Tensor], combine: Callable[..., Block], check: Callable[[], None] = lambda: None
+    tensors: Sequence[Tensor], combine: Callable[..., Iterable[Block]], check: Callable[[], None] = lambda: None
 ) -> Stream[Block]:
-    """Its blocks are `combine(first_row, *rows_of_each_tensor)`. `check` is for what only all rows together show."""
+    """`combine(first_row, *rows_of_each_tensor)` gives its blocks. `check` is for what only all rows show."""
     rows = tensors[0].shape[0]
     streams = [stream for tensor in tensors for stream in tensor.streams]
 
     def read_range(start: int, stop: int) -> Iterator[Block]:
         for first, parts in side_by_side(tensors, start, stop):
-            yield combine(first, *parts)
+            yield from combine(first, *parts)
 
     def read() -> Iterator[Block]:
         yield from read_range(0, rows)
@@ -83,6 +86,35 @@ def joint_stream(
         check()
 
     return Stream(rows, read, read_range if all(stream.read_range for stream in streams) else None, check_all)
+
+
+def computed(matrix: Tensor, dtype: DType, inputs: Sequence[Tensor], rows: Callable[..., Array]) -> Tensor:
+    """A table of the matrix's name and width, whose rows are `rows(row_numbers, *rows_of_each_input)`."""
+    step = max(1, BLOCK_BYTES // (8 * max(1, matrix.shape[1])))
+
+    def slices(first: int, *parts: Array) -> Iterator[Slice]:
+        for low in range(0, len(parts[0]), step):  # The inputs may be far narrower than the table.
+            own = [part[low : low + step] for part in parts]
+            yield Slice((first + low, 0), rows(slice(first + low, first + low + len(own[0])), *own).astype(dtype))
+
+    shape = (inputs[0].shape[0], matrix.shape[1])
+    return replace(matrix, dtype=dtype, shape=shape, streams=[joint_stream(inputs, slices)], embedding=True)
+
+
+def whole(tensor: Tensor) -> Callable[[], Array]:
+    """Reads all of a tensor when it is first needed. A large one is kept in a temporary file."""
+
+    @cache
+    def read() -> Array:
+        values: Array = np.empty(tensor.shape if tensor.nbytes <= BLOCK_BYTES else 0, tensor.dtype)
+        if tensor.nbytes > BLOCK_BYTES:
+            with tempfile.TemporaryFile() as file:
+                values = np.memmap(file, tensor.dtype, "w+", shape=tensor.shape)
+        for start, block in (block for stream in tensor.streams for block in stream.read()):
+            values[tuple(slice(low, low + size) for low, size in zip(start, block.shape, strict=True))] = block
+        return values
+
+    return read
 
 
 def _not_by_rows(tensor: Tensor) -> CheckpointError:
