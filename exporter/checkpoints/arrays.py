@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from kvexport.boxes import boxes_of
-from kvexport.checkpoints.checkpoint import BLOCK_BYTES, KeyedRows, Slice, Stream
+from kvexport.checkpoints.checkpoint import BLOCK_BYTES, InFile, KeyedRows, Slice, Stream
 from kvexport.checkpoints.files import Location
-from kvexport.dtypes import Array, DType, key_type_of
+from kvexport.dtypes import STRING, Array, DType, key_type_of
 from kvexport.errors import CheckpointError
 
 MAX_RANK = 32
@@ -71,6 +71,10 @@ class RawArray:
         for values, (corner, _) in zip(blocks, boxes, strict=True):
             yield Slice(tuple(a + b for a, b in zip(origin, corner, strict=True)), values)
 
+    def in_file(self, keys: Callable[[int], Iterator[Array]]) -> InFile | None:
+        """Its rows as the vectors of these keys, unless their bytes must be swapped."""
+        return InFile(keys, self.file, self.offset) if self.stored_dtype.isnative else None
+
     def check(self) -> None:
         if self.crc:
             for _ in self.slices((0,) * len(self.shape), 0, self.rows):
@@ -120,6 +124,11 @@ def shifted(stream: Stream[Slice], origin: tuple[int, ...]) -> Stream[Slice]:
     return replace(stream, read=partial(placed, stream.read), read_range=ranged)
 
 
+def as_keys(block: Array) -> Array:
+    keys = block.reshape(-1)
+    return keys if keys.dtype == STRING else keys.astype(key_type_of(keys.dtype), copy=False)
+
+
 def table_stream(keys: RawArray, vectors: RawArray) -> Stream[KeyedRows]:
     """Integer keys [n] beside their vectors [n] or [n, ...]."""
     if keys.rows != vectors.rows:
@@ -130,7 +139,7 @@ def table_stream(keys: RawArray, vectors: RawArray) -> Stream[KeyedRows]:
 
     def read_range(start: int, stop: int) -> Iterator[KeyedRows]:
         for ids, rows in zip(keys.blocks(start, stop, step), vectors.blocks(start, stop, step), strict=True):
-            yield KeyedRows(ids.reshape(-1).astype(key_type_of(ids.dtype)), rows.reshape(len(rows), -1))
+            yield KeyedRows(as_keys(ids), rows.reshape(len(rows), -1))
 
     def check() -> None:
         keys.check()
@@ -141,4 +150,5 @@ def table_stream(keys: RawArray, vectors: RawArray) -> Stream[KeyedRows]:
         read=lambda: read_range(0, keys.rows),
         read_range=read_range,
         check=check if keys.crc or vectors.crc else None,
+        in_file=vectors.in_file(lambda step: map(as_keys, keys.blocks(0, keys.rows, step))),
     )

@@ -33,6 +33,14 @@ class KeyedRows(NamedTuple):
     vectors: Array
 
 
+class InFile(NamedTuple):
+    """Where a stream's vectors lie as plain rows, so that an export can sort their keys and leave them there."""
+
+    keys: Callable[[int], Iterator[Array]]  # All the keys, as KeyedRows has them, so many at a time.
+    file: Location
+    offset: int
+
+
 Block = TypeVar("Block", Slice, KeyedRows)
 
 
@@ -49,6 +57,8 @@ class Stream(Generic[Block]):
     """Checks the checksums that `read_range` cannot, because they cover the whole stream."""
     keep: Literal["first", "last"] | None = None
     """Which row the format itself keeps when a key repeats within this stream."""
+    in_file: InFile | None = None
+    """Only for a table's stream that yields all the rows that lie there, in order and unaltered."""
 
 
 class Quantised(NamedTuple):

@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
-from kvexport.checkpoints.checkpoint import BLOCK_BYTES, KeyedRows, Stream
+from kvexport.checkpoints.arrays import RawArray, as_keys
+from kvexport.checkpoints.checkpoint import BLOCK_BYTES, InFile, KeyedRows, Stream
 from kvexport.checkpoints.files import Location
-from kvexport.dtypes import STRING, Array, DType, key_type_of
+from kvexport.dtypes import STRING, Array, DType
 from kvexport.errors import CheckpointError
 
 STRING_OVERHEAD = 48  # What a `bytes` object in an array takes, beside its text.
@@ -80,9 +81,13 @@ def why_not_a_table(keys: Column, values: Column) -> str | None:
     return None
 
 
-def as_keys(block: Array) -> Array:
-    keys = block.reshape(-1)
-    return keys if keys.dtype == STRING else keys.astype(key_type_of(keys.dtype), copy=False)
+def in_file(keys: Column, values: Column) -> InFile | None:
+    """None unless the values are a plain array, or a variable that is just one."""
+    parts = getattr(values, "parts", ())
+    array = parts[0].array if len(parts) == 1 else values
+    if not isinstance(array, RawArray):
+        return None
+    return array.in_file(lambda step: map(as_keys, keys.blocks(0, rows_of(keys), step)))
 
 
 def keyed_stream(keys: Column, values: Column, wanted: Callable[[Array], Array] | None = None) -> Stream[KeyedRows]:
@@ -95,7 +100,8 @@ def keyed_stream(keys: Column, values: Column, wanted: Callable[[Array], Array] 
             yield from selected(block, wanted(block.keys)) if wanted else [block]
 
     rows = rows_of(keys)
-    return Stream(rows, lambda: read_range(0, rows), read_range, checker(keys, values))
+    plain = None if wanted else in_file(keys, values)
+    return Stream(rows, lambda: read_range(0, rows), read_range, checker(keys, values), in_file=plain)
 
 
 def selected(block: KeyedRows, mask: Array) -> Iterator[KeyedRows]:

@@ -9,14 +9,15 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from kvexport.checkpoints.arrays import as_keys
 from kvexport.checkpoints.checkpoint import KeyedRows, Stream
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.tensorflow.bundle import Variable
 from kvexport.checkpoints.tensorflow.columns import (
     Column,
     all_blocks,
-    as_keys,
     checker,
+    in_file,
     rows_of,
     selected,
     side_by_side,
@@ -149,9 +150,13 @@ class TableRows:
                 read_range=None if shard.cold else partial(self._read, shard),
                 check=self._checker(shard),
                 keep="first",  # Tiers are saved from the fastest down, and the fastest has the newest copy.
+                in_file=in_file(shard.keys, shard.values) if self._is_unaltered(shard) else None,
             )
             for shard in shards
         ]
+
+    def _is_unaltered(self, shard: Shard) -> bool:
+        return not (self.updates or self.eviction or shard.cold) and shard.scale is None
 
     def _checker(self, shard: Shard) -> Callable[[], None]:
         used = (column for name, column in shard.statistics.items() if name in self.eviction.statistics)

@@ -9,8 +9,9 @@ from itertools import islice
 
 import numpy as np
 
+from kvexport.checkpoints.arrays import as_keys
 from kvexport.checkpoints.checkpoint import KeyedRows, Stream, Table
-from kvexport.checkpoints.tensorflow.columns import Column, all_blocks, as_keys, keyed_stream, rows_of
+from kvexport.checkpoints.tensorflow.columns import Column, all_blocks, keyed_stream, rows_of
 from kvexport.checkpoints.tensorflow.contents import Contents, Pair, common_layout
 from kvexport.checkpoints.tensorflow.names import ATTRIBUTES, split_part
 from kvexport.dtypes import STRING, Array
