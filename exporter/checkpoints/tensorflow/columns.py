@@ -83,7 +83,7 @@ def why_not_a_table(keys: Column, values: Column) -> str | None:
 
 def in_file(keys: Column, values: Column) -> InFile | None:
     """None unless the values are a plain array, or a variable that is just one."""
-    parts = getattr(values, "parts", ())
+    parts = getattr(values, "parts", [])
     array = parts[0].array if len(parts) == 1 else values
     if not isinstance(array, RawArray):
         return None

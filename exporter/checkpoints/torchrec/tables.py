@@ -42,7 +42,7 @@ class Place(NamedTuple):
 
 
 def interpret(checkpoint: Checkpoint, source: Location, options: ReadOptions) -> Checkpoint:
-    from kvexport.checkpoints.weights import judges
+    from kvexport.checkpoints import judges
 
     judges.interpret(checkpoint, options)
     return checkpoint

@@ -5,8 +5,6 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import accumulate
 
-import numpy as np
-
 from kvexport.checkpoints import safetensors
 from kvexport.checkpoints.arrays import shifted
 from kvexport.checkpoints.checkpoint import Tensor
@@ -111,6 +109,4 @@ def _rank_of(siblings: Siblings) -> tuple[str, Location | None] | None:
 
 
 def _same(matrix: Tensor, twin: Tensor) -> bool:
-    return matrix.shape == twin.shape and np.array_equal(
-        *(sample(one, 4, 16)[1].view(np.uint8) for one in (matrix, twin))
-    )
+    return matrix.shape == twin.shape and len({sample(one, 4, 16)[1].tobytes() for one in (matrix, twin)}) == 1

@@ -35,7 +35,10 @@ def apply_scales(siblings: Siblings) -> None:
 
 def _scale(siblings: Siblings, codes: Tensor, module: str, scales: list[Tensor]) -> None:
     scale, (rows, dim) = scales[0], codes.shape
-    known = {f"{module}.weight_scale": [(), (1,), (rows, 1)], f"{module}/int8_scale": [(dim,)]}
+    known: dict[str, list[tuple[int, ...]]] = {
+        f"{module}.weight_scale": [(), (1,), (rows, 1)],
+        f"{module}/int8_scale": [(dim,)],
+    }
     is_signed_byte = codes.dtype.itemsize == 1 and codes.dtype.kind != "u"
     if len(scales) > 1 or not is_signed_byte or scale.shape not in known.get(scale.name, ()):
         why = f"it holds codes that {scale.name!r} turns into vectors in a way that kvexport does not know"
