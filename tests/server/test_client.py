@@ -46,7 +46,7 @@ def store(tmp_path_factory):
             writer.add_rows("words", WORDS, VECTORS[:4])
             for name, values in TENSORS.items():
                 writer.add(name, values)
-        write_table(store, KEYS, -VECTORS, stage=True, label="canary")
+        write_table(store, KEYS, -VECTORS, stage=True, label="canary", allow_changes=True)
         yield store
 
 

@@ -1,9 +1,11 @@
 """A version is opened away from the event loop, while the one before it answers."""
 
 import asyncio
+import logging
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import kvexport
@@ -143,3 +145,27 @@ def test_a_read_that_stalls_while_its_version_is_pruned_goes_on_with_the_next(re
     with kvexport.open_store(redis_url) as store:
         publish(store, 1)
         served(redis_url, scenario)
+
+
+def test_few_of_a_streams_versions_are_named_but_every_rollback_and_export(lmdb, lmdb_url, caplog, monkeypatch):
+    async def scenario(_, version):
+        async def serves(number):
+            while await version() != number:
+                await asyncio.sleep(0.01)
+
+        await serves(1)
+        with lmdb.stream("ranker") as stream:
+            for step, seconds in enumerate([3600, 3600, 3600, 0]):
+                monkeypatch.setattr(versions, "_STREAM_LOG_SECONDS", seconds)
+                stream.add_rows("user", [7], row, step=step)
+                await serves(stream.flush())
+        monkeypatch.setattr(versions, "_STREAM_LOG_SECONDS", 3600)
+        await serves(lmdb.rollback("ranker", to_step=1))
+        write_table(lmdb, [7], row, "ranker", "user", run="next", step=0)
+        await serves(6)
+
+    row = np.ones((1, 2), np.float32)
+    write_table(lmdb, [7], row, "ranker", "user")
+    with caplog.at_level(logging.INFO, versions.log.name):
+        served(lmdb_url, scenario)
+    assert [record.args[0] for record in caplog.records if record.name == versions.log.name] == [1, 2, 5, 3, 6]
