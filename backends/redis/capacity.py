@@ -29,6 +29,7 @@ def bucket_count(load: Load, primaries: int) -> int:
 
 
 def check_room(dispatcher: Dispatcher, loads: Sequence[Load]) -> tuple[int, list[str]]:
+    """Its warnings are of ways to lose rows. A lookup of lost rows fails, so none can make an answer wrong."""
     primaries = dispatcher.primaries()
     total, warnings = 0, []
     for node, slots in primaries.items():
@@ -38,9 +39,10 @@ def check_room(dispatcher: Dispatcher, loads: Sequence[Load]) -> tuple[int, list
         total += needed
         if "kvrocks_version" in facts:
             _check_disk(dispatcher, node, needed, facts)
-            if dispatcher.target.options["db"]:
-                warnings.append(
-                    f"{name} is Kvrocks, which may ignore the database number. Keep stores apart with ?prefix="
+            # Two stores that differ only in that number would serve each other's models.
+            if dispatcher.target.options["db"] and not int(facts.get("redis_databases", 0)):
+                raise dispatcher.target.error(
+                    f"{name} is Kvrocks, which ignores the database number. Keep stores apart with ?prefix= instead"
                 )
         elif "maxmemory" in facts:
             _check_memory(dispatcher, node, needed, facts)
@@ -77,7 +79,7 @@ def _check_disk(dispatcher: Dispatcher, node: Node, needed: int, facts: dict[str
 def _facts(dispatcher: Dispatcher, node: Node) -> dict[str, str]:
     """What CONFIG and INFO say, under INFO's spelling. Hosted services often disable one of them."""
     facts = dict(_DEFAULTS)
-    for pattern in ("maxmemory*", "hash-max-listpack-*"):
+    for pattern in ("maxmemory*", "hash-max-listpack-*", "redis-databases"):
         words = [word.decode() for word in dispatcher.ask(node, "CONFIG", "GET", pattern) or ()]
         facts.update(zip(words[::2], words[1::2], strict=True))
     for line in (dispatcher.ask(node, "INFO") or b"").decode(errors="replace").splitlines():

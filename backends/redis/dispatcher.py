@@ -100,7 +100,7 @@ class Dispatcher:
                 break
             time.sleep(pause)
             pause = min(2 * pause + 0.005, 0.25)
-        raise self.target.error(problem)  # Out here, no error of redis-py is chained to it.
+        raise self.target.error(problem)  # Out here, no error that may quote a password is chained to it.
 
 
 class _Batch:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
+from binascii import crc_hqx
 from typing import NamedTuple
 
 import numpy as np
-from redis.crc import key_slot
 
 SLOTS = 16384
 SEAL_FIELD = b"#"  # Record keys have 8 or 16 bytes, so none equals it.
@@ -39,7 +39,11 @@ class KeyNames:
 
     def _key(self, tag: str, *parts: str) -> Key:
         name = ":".join((self._prefix, f"{{{tag}}}", *parts)).encode()
-        return Key(name, key_slot(name))
+        return Key(name, _slot(tag.encode()))
+
+
+def _slot(tag: bytes) -> int:
+    return crc_hqx(tag, 0) % SLOTS
 
 
 def _tag(slot: int) -> str:
@@ -53,6 +57,6 @@ def _first_tags() -> np.typing.NDArray[np.intp]:
     """A CRC is linear, so a tag's slot is the XOR of what each of its letters contributes."""
     slots = np.zeros(1, np.uint16)
     for following in reversed(range(_TAG_LENGTH)):
-        contributions = np.array([key_slot(bytes([letter]) + bytes(following)) for letter in _TAG_LETTERS], np.uint16)
+        contributions = np.array([_slot(bytes([letter]) + bytes(following)) for letter in _TAG_LETTERS], np.uint16)
         slots = np.bitwise_xor.outer(slots, contributions).ravel()
     return np.unique(slots, return_index=True)[1]

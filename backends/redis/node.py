@@ -1,4 +1,8 @@
-"""Pooled connections to one server. redis-py connects and logs in; then we use the socket, under our own deadlines."""
+"""Pooled connections to one server.
+
+redis-py is not used. Its public calls take no deadline, make a round trip half as long again, and check a certificate
+only against the name that was dialled. hiredis, its parser, does the protocol.
+"""
 
 from __future__ import annotations
 
@@ -7,19 +11,19 @@ import queue
 import socket
 import ssl
 import time
-from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import hiredis
-import redis
 
-from kvexport.backends.redis import tls
+from kvexport.backends.redis import sockets
 from kvexport.backends.redis.resp import pack
-from kvexport.backends.redis.url import Address, Target
+from kvexport.backends.redis.sockets import Address
+from kvexport.backends.redis.url import Target
 
-_TRANSIENT_REPLIES = {
+_TRANSIENT_REPLIES = (
     *("LOADING", "TRYAGAIN", "CLUSTERDOWN", "MASTERDOWN", "READONLY", "BUSY", "UNBLOCKED", "MOVED", "NOREPLICAS"),
-}
+    "ERR max number of clients",
+)
 
 
 class Refused(Exception):
@@ -41,17 +45,16 @@ def describe(address: Address) -> str:
 
 
 def is_transient(reply: hiredis.ReplyError) -> bool:
-    return str(reply).partition(" ")[0] in _TRANSIENT_REPLIES
+    return str(reply).startswith(_TRANSIENT_REPLIES)
 
 
 class Link:
     """One connection, held by one thread at a time."""
 
-    def __init__(self, node: Node, connection: redis.connection.AbstractConnection) -> None:
+    def __init__(self, node: Node, connection: socket.socket) -> None:
         self.node = node
         self.unread = 0
-        self._connection = connection
-        self._socket: socket.socket = connection._sock  # type: ignore[assignment]
+        self._socket = connection
         self._parser = hiredis.Reader()
         self._buffer = bytearray(128 << 10)
 
@@ -91,7 +94,7 @@ class Link:
         return reply
 
     def close(self) -> None:
-        self._connection.disconnect()  # type: ignore[no-untyped-call]
+        self._socket.close()
 
 
 class Node:
@@ -99,7 +102,7 @@ class Node:
         self.address = address
         self.hostname: str | None = None  # A cluster may announce one beside the address.
         self._target = target
-        self._options = target.sentinel_options if target.service and address in target.seeds else target.options
+        self._tls: ssl.SSLContext | None = None
         self._timeout = target.timeout
         self._max_connections = target.max_connections
         self._start_pool()
@@ -141,13 +144,14 @@ class Node:
         """No wait exceeds the timeout, so a patient caller notices a frozen node and looks for its successor."""
         return min(max(deadline - time.monotonic(), 0.05), self._timeout)
 
-    def failed(self, error: Exception) -> Unavailable:
+    def failed(self, error: OSError) -> Unavailable:
         self.close()  # After a restart, the idle connections are dead too.
-        if isinstance(error, TimeoutError | redis.TimeoutError):
+        if isinstance(error, TimeoutError):
             return Unavailable(f"timed out (the timeout is {self._timeout:g} s)", self.address)
         return Unavailable(str(error), self.address, down=True)
 
     def close(self) -> None:
+        self._tls = None  # Its files may have been renewed by the next time.
         while True:
             try:
                 self._idle.pop().close()
@@ -162,45 +166,50 @@ class Node:
         self._process = os.getpid()
 
     def _open_link(self, deadline: float) -> Link:
-        link = Link(self, self._connect(deadline))
-        if name := self._target.client_name:  # redis-py would give the connection up if the name were refused.
-            reply = link.ask(pack("CLIENT", "SETNAME", name), deadline)
-            if isinstance(reply, hiredis.ReplyError):
-                self._target.warn_once(f"Redis at {describe(self.address)} refused the client_name: {reply}")
+        # A certificate may carry the announced hostname or the address.
+        link = Link(self, self._connect([*dict.fromkeys(filter(None, (self.hostname, self.address[0])))], deadline))
+        try:
+            self._log_in(link, deadline)
+        except BaseException:
+            link.close()
+            raise
         return link
 
-    def _connect(self, deadline: float) -> redis.connection.AbstractConnection:
-        """A certificate may carry the announced hostname or the address."""
-        names = list(dict.fromkeys(filter(None, (self.hostname, self.address[0]))))
-        while True:
-            try:
-                connection = self._new_connection(names.pop(0), self.time_left(deadline))
-                connection.connect()  # type: ignore[no-untyped-call]
-                return connection
-            except redis.AuthenticationError as error:
-                raise Refused(f"authentication failed; check the user and password in the URL ({error})") from None
-            except (redis.ConnectionError, redis.TimeoutError) as error:
-                if not isinstance(cause := error.__context__, ssl.SSLCertVerificationError):
-                    raise self.failed(error) from None
-                if not (names and tls.is_wrong_name(cause)):
-                    announced = f" (announced as {self.hostname})" if self.hostname else ""
-                    raise Refused(
-                        f"the certificate of {describe(self.address)}{announced} was not accepted: "
-                        f"{cause.verify_message.rstrip('.')}. {tls.advice(cause)}"
-                    ) from None
-            except (redis.RedisError, ValueError) as error:
-                raise Refused(f"could not connect to {describe(self.address)}: {error}") from None
+    def _connect(self, names: list[str], deadline: float) -> socket.socket:
+        options = self._target.options
+        try:
+            tls = self._tls = (self._tls or sockets.tls_context(options)) if self._target.tls else None
+        except OSError as error:
+            raise Refused(f"the URL's ssl_ options cannot be used: {error}") from None
+        try:
+            connection = sockets.dial(self.address, options, self.time_left(deadline))
+            return tls.wrap_socket(connection, server_hostname=names[0]) if tls else connection
+        except ssl.SSLCertVerificationError as error:
+            if names[1:] and sockets.is_wrong_name(error):
+                return self._connect(names[1:], deadline)
+            self.close()
+            announced = f" (announced as {self.hostname})" if self.hostname else ""
+            raise Refused(
+                f"the certificate of {describe(self.address)}{announced} was not accepted: "
+                f"{error.verify_message.rstrip('.')}. {sockets.advice(error)}"
+            ) from None
+        except OSError as error:
+            raise self.failed(error) from None
+        except ValueError as error:  # The host is not a name at all.
+            raise Refused(f"could not connect to {describe(self.address)}: {error}") from None
 
-    def _new_connection(self, certificate_name: str, seconds: float) -> redis.connection.AbstractConnection:
-        host, port = self.address
-        options: dict[str, Any] = self._options | {"protocol": 2, "socket_timeout": seconds}
-        options["socket_connect_timeout"] = min(seconds, options.get("socket_connect_timeout", seconds))
-        kind: Callable[..., redis.connection.AbstractConnection] = redis.Connection
-        if not port:
-            options.pop("socket_keepalive", None)
-            kind, options["path"] = cast("Any", redis.UnixDomainSocketConnection), host
-        else:
-            options |= {"host": host, "port": port}
-            if self._target.tls:
-                kind, options["certificate_name"] = tls.TLSConnection, certificate_name
-        return kind(**options)
+    def _log_in(self, link: Link, deadline: float) -> None:
+        def refusal(*words: str | int) -> hiredis.ReplyError | None:
+            reply = link.ask(pack(*words), deadline)
+            return reply if isinstance(reply, hiredis.ReplyError) else None
+
+        options, is_sentinel = self._target.options, self._target.service and self.address in self._target.seeds
+        user, password = (
+            options.get(f"sentinel_{name}" if is_sentinel else name, "") for name in ("username", "password")
+        )
+        if (user or password) and (error := refusal("AUTH", *filter(None, [user]), password)):
+            raise Refused(f"authentication failed; check the user and password in the URL ({error})")
+        if options["db"] and not is_sentinel and (error := refusal("SELECT", options["db"])):
+            raise Refused(f"could not use database {options['db']} of {describe(self.address)}: {error}")
+        if "client_name" in options and (error := refusal("CLIENT", "SETNAME", options["client_name"])):
+            self._target.warn_once(f"Redis at {describe(self.address)} refused the client_name: {error}")

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from itertools import chain
 
 import hiredis
-import numpy as np
 
 from kvexport.backends.contract import ByteRows, Values
 from kvexport.backends.records import as_bytes, rows_within
@@ -44,24 +42,7 @@ def bulk(*words: bytes) -> bytes:
 
 def hset_commands(key: Key, fields: ByteRows, values: Values) -> Iterator[Command]:
     step = min(MAX_ITEMS, rows_within(COMMAND_BYTES, values))
-    for start in range(0, len(fields), step):
-        some_fields, some_values = fields[start : start + step], values[start : start + step]
-        head = b"*%d\r\n" % (2 + 2 * len(some_fields)) + bulk(b"HSET", key.name)
-        if isinstance(some_values, np.ndarray):
-            yield key.slot, head + _frame_pairs(some_fields, some_values).data
-        else:
-            pair = b"$%d\r\n%%b\r\n$%%d\r\n%%b\r\n" % fields.shape[1]
-            words = zip(as_bytes(some_fields), map(len, some_values), some_values, strict=True)
-            yield key.slot, head + pair * len(some_fields) % tuple(chain.from_iterable(words))
-
-
-def _frame_pairs(fields: ByteRows, values: ByteRows) -> ByteRows:
-    field_bytes, value_bytes = fields.shape[1], values.shape[1]
-    blank_field = bulk(bytes(field_bytes))
-    blank = np.frombuffer(blank_field + bulk(bytes(value_bytes)), np.uint8)
-    frames = np.empty((len(fields), len(blank)), np.uint8)
-    frames[:] = blank
-    field_end = len(blank_field) - 2
-    frames[:, field_end - field_bytes : field_end] = fields
-    frames[:, -2 - value_bytes : -2] = values
-    return frames
+    words = [b""] * (2 * len(fields))
+    words[::2], words[1::2] = as_bytes(fields), as_bytes(values)
+    for start in range(0, len(words), 2 * step):
+        yield command("HSET", key, *words[start : start + 2 * step])

@@ -1,4 +1,7 @@
-"""Which node serves which slot. A single server is a cluster of one node, and Sentinel says which that is."""
+"""Which node serves which slot. A single server is a cluster of one node, and Sentinel says which that is.
+
+redis-py's discovery sends COMMAND and SENTINEL MASTERS, which the permissions in the manual do not allow.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,8 @@ import hiredis
 from kvexport.backends.redis.keys import SLOTS
 from kvexport.backends.redis.node import Node, Refused, Unavailable, describe
 from kvexport.backends.redis.resp import pack
-from kvexport.backends.redis.url import Address, Target
+from kvexport.backends.redis.sockets import Address
+from kvexport.backends.redis.url import Target
 
 
 class Routes(NamedTuple):

@@ -6,6 +6,7 @@ import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from urllib.parse import quote
 
 import pytest
 import trustme
@@ -15,7 +16,7 @@ from kvexport.backends.contract import Load
 from kvexport.backends.errors import StoreError
 from kvexport.backends.redis.keys import SLOTS, KeyNames
 from tests.backends.records import Table, make_records, scan_all, write_segment
-from tests.support.redis import HOST, RedisServer, free_port, wait_for_replica
+from tests.support.redis import HOST, RedisServer, free_port, wait_for_replica, wait_until
 
 # The commands that docs/guides/stores.md lists.
 READER = "+select +cluster|slots +asking +ping +hget +hkeys +hmget +hscan +hlen +exists +getrange"
@@ -110,6 +111,38 @@ def test_tls_with_least_privileged_users(tmp_path, caplog):
         with pytest.raises(StoreError, match="ssl_ca_certs"):
             shelf_at(f"rediss://reader:r@{HOST}:{port}").catalog()
         table.shelf.remove(table.shelf.names())
+
+
+def test_tls_with_a_certificate_of_the_client(tmp_path):
+    authority, port = trustme.CA(), free_port()
+    authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
+    authority.issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "both.pem")
+    config = f"tls-port {port}\ntls-cert-file {pem}\ntls-key-file {pem}\ntls-ca-cert-file {ca}\ntls-protocols TLSv1.2"
+    with RedisServer(config=config):
+        url = f"rediss://{HOST}:{port}?timeout=0.5&ssl_certfile={pem}&ssl_keyfile={pem}"
+        for trust in (
+            "ssl_cert_reqs=none",
+            f"ssl_ca_data={quote(ca.read_text())}&ssl_ciphers=HIGH&ssl_min_version=771",
+            f"ssl_ca_certs={ca}&ssl_exclude_verify_flags=[VERIFY_X509_STRICT, VERIFY_X509_PARTIAL_CHAIN]",
+        ):
+            assert open_backend(f"{url}&{trust}").models() == []
+        for wrong, message in (
+            (f"rediss://{HOST}:{port}?timeout=0.5&ssl_ca_certs={ca}", "is unavailable"),
+            (f"{url}&ssl_ca_certs={ca}&ssl_min_version=772", "(?i)protocol.version"),
+            (f"{url}&ssl_ca_certs={ca}&ssl_include_verify_flags=VERIFY_CRL_CHECK_LEAF", "CRL"),
+            (f"{url}&ssl_ca_certs={tmp_path}/absent", "cannot be used"),
+        ):
+            with pytest.raises(StoreError, match=message):
+                open_backend(wrong).models()
+
+
+def test_a_server_with_no_room_for_clients_is_waited_for():
+    with RedisServer("--maxclients", 1) as server, ThreadPoolExecutor() as pool:
+        with server.client() as other:
+            wait_until(other.ping, "the only connection")
+            models = pool.submit(open_backend(server.url, timeout=30).models)
+            wait_until(lambda: other.info("stats")["rejected_connections"] > 1, "a rejection")
+        assert models.result() == []
 
 
 @pytest.mark.parametrize(

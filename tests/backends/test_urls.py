@@ -50,6 +50,7 @@ def test_redis_locations_have_no_password(url, location):
         ("redis://127.0.0.1?ssl_ca_certs=ca.pem", "Unknown option 'ssl_ca_certs'"),
         ("redis://127.0.0.1/three", "malformed"),
         ("redis://127.0.0.1?timeout=soon", "malformed"),
+        ("rediss://127.0.0.1?ssl_cert_reqs=sometimes", "malformed"),
         ("redis://127.0.0.1?timeout=0", "above zero"),
         ("redis://app:s3cret", "malformed"),
         ("redis://:s3cret/x@127.0.0.1", "Percent-encode"),
@@ -65,10 +66,10 @@ def test_bad_urls_are_explained_without_their_password(url, message):
     assert "s3cret" not in "".join(traceback.format_exception(caught.value))
 
 
-@pytest.mark.parametrize(("scheme", "driver"), [("lmdb", "lmdb"), ("rocksdb", "rocksdict"), ("redis", "redis")])
+@pytest.mark.parametrize(("scheme", "driver"), [("lmdb", "lmdb"), ("rocksdb", "rocksdict"), ("redis", "hiredis")])
 def test_only_the_needed_driver_is_imported(scheme, driver):
     program = (
         f"import sys; from kvexport.backends.connect import open_backend; open_backend('{scheme}://localhost');"
-        "print(*sys.modules.keys() & {'lmdb', 'rocksdict', 'redis'})"
+        "print(*sys.modules.keys() & {'lmdb', 'rocksdict', 'hiredis'})"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == driver

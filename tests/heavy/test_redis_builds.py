@@ -103,4 +103,5 @@ def test_room_on_kvrocks_is_room_on_its_disk():
         for records, limit in [(10**7, "max_db_size|disk_capacity"), (10**13, "disk_capacity")]:
             with pytest.raises(kvexport.StoreError, match=f"not enough space.*({limit})"):
                 backend.check_room([Load(records, 8, 256)])
-        assert "database number" in open_backend(f"{server.url}/3").check_room([])[1][0]
+        with pytest.raises(kvexport.StoreError, match="ignores the database number"):
+            open_backend(f"{server.url}/3").check_room([])
