@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from kvexport.checkpoints.checkpoint import SavedEntry, Stream, Table
 from kvexport.commands.source import Source, declared, digest_text
-from kvexport.commands.unstaged import unstaged_slices
+from kvexport.commands.unstaged import keys_in_file, stays_in_file, unstaged_slices
 from kvexport.errors import StoreError
+from kvexport.workers.engines import uses_ray
 from kvexport.workers.tasks import HERE, Runner
 from kvexport.workers.workspace import Workspace
 from kvexport.writer.sort.repeats import mark_for
@@ -26,6 +27,7 @@ class StreamRows(NamedTuple):
     nbytes: int
     rows: tuple[int, int] | None = None  # None stands for all of them.
     check_only: bool = False
+    in_file: bool = False  # Only the keys are read.
 
 
 def read_source(runner: Runner, source: Source) -> Part:
@@ -36,6 +38,8 @@ def read_source(runner: Runner, source: Source) -> Part:
     unstaged = {name for name, staged in whole.entries.items() if staged.unstaged}
     ids = source.vocabularies()
     rows, shared = [entry for entry in untied if entry.name not in ids], runner.engine.workers > 1
+    if shared and not uses_ray(source.options):  # Only local workers share a page cache, and may safely map a file.
+        unstaged |= {entry.name for entry in rows if stays_in_file(entry)}
     parts = _read_all(runner, "reading", source, list(_grouped(rows, unstaged, shared=shared)))
     if ids:  # A worker would have to read all the ids once more, only to learn their number and type.
         here = Runner(runner.workspace, HERE, runner.progress)
@@ -66,6 +70,10 @@ def _read(workspace: Workspace, source: Source, group: Sequence[StreamRows]) -> 
             continue
         stager.part.declare(entry.name, declared(entry))
         mark = mark_for(some.stream, stream.keep) if stream.keep else 0
+        if some.in_file and isinstance(entry, Table):
+            for keys, rows_in_file in keys_in_file(entry, stream):
+                stager.add_rows_in_file(entry.name, keys, rows_in_file, mark)
+            continue
         for block in stream.read_range(*some.rows) if some.rows and stream.read_range else stream.read():
             if isinstance(entry, Table):
                 stager.add_rows(entry.name, entry.key_type, block.keys, block.vectors, mark)
@@ -101,6 +109,8 @@ def _cut(entry: SavedEntry, size: int, staged: bool, shared: bool) -> Iterator[S
         nbytes = int(stream.rows * row_bytes)
         if not staged:
             yield from [StreamRows(entry.name, number, nbytes, check_only=True)] * bool(stream.check)
+            if isinstance(entry, Table):
+                yield StreamRows(entry.name, number, 8 * stream.rows, in_file=True)
             continue
         # Cutting a stream that has one checksum costs a second reading, which only several workers make up for.
         if nbytes <= size or stream.read_range is None or (stream.check and not shared):

@@ -5,18 +5,16 @@ from functools import lru_cache
 import numpy as np
 
 from kvexport.backends.contract import ByteRows
+from kvexport.core.packing import weighted_sums
 from kvexport.dtypes import Array
 
 CODE_WORDS = 4  # A code takes the first weights, and a value the others.
 
 
 def weighted(rows: ByteRows, first_weight: int = 0) -> Array:
-    # With whole 64-bit words under the 64-bit weights, two flipped signs would cancel.
-    if rows.shape[1] % 4:
-        rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % 4)))
-    words = rows.view(np.uint32)
-    sums: Array = np.einsum("ij,j->i", words, weights(first_weight + words.shape[1])[first_weight:])
-    return sums
+    """The words have 32 bits because, with 64 under the 64-bit weights, two flipped signs would cancel."""
+    words = -(-rows.shape[1] // 4)
+    return weighted_sums(np.ascontiguousarray(rows), weights(first_weight + words)[first_weight:])
 
 
 @lru_cache(maxsize=64)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import multiprocessing
 import os
 import signal
@@ -10,15 +9,13 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import as_completed
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
 from kvexport.errors import StoreError
 from kvexport.workers.tasks import HERE, Engine, Finished, Task
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @contextmanager
@@ -36,7 +33,9 @@ def local_engine(workers: int) -> Iterator[Engine]:
             numbers = {pool.submit(task): number for number, task in enumerate(tasks)}
             yield from ((numbers[future], future.result()) for future in as_completed(numbers))
         except BrokenProcessPool as error:
-            raise StoreError("a worker process died, perhaps for lack of memory; nothing went live") from error
+            raise StoreError(
+                "a worker process died, perhaps for lack of memory or as the checkpoint changed; nothing went live"
+            ) from error
 
     try:
         pool.submit(int)  # Starts the workers now, before the caller starts a thread.
@@ -59,6 +58,3 @@ def _prepare(parent: int) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops its workers, then cleans up.
     threading.Thread(target=end_with_parent, daemon=True).start()
-    with suppress(AttributeError):  # glibc would hand each batch's buffers back, and fault them in again.
-        for option, nbytes in ((_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 64 << 20)):
-            ctypes.CDLL(None).mallopt(option, nbytes)

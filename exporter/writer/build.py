@@ -13,22 +13,23 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from kvexport.backends.contract import MAX_BUCKETS, Load, SegmentWriter
 from kvexport.errors import StoreError
+from kvexport.findings import note
 from kvexport.format import envelope
 from kvexport.format.codes import PARTITIONS, code_bytes
 from kvexport.format.manifest import Changes, Entry, Layer
-from kvexport.format.records import Records, batches_of
+from kvexport.format.records import BATCH_BYTES, Records, batches_of
 from kvexport.tables.layouts import LAYOUTS
 from kvexport.tables.stored import StoredEntry
 from kvexport.versions.cleanup import clear_abandoned
 from kvexport.versions.model import Model
 from kvexport.workers.tasks import Runner
 from kvexport.workers.workspace import Workspace
+from kvexport.writer.gate import act
 from kvexport.writer.plan import Plan
 from kvexport.writer.report import Report
 from kvexport.writer.shares import Share, nbytes_of, share_out
 from kvexport.writer.tally import Tally
 
-_BATCH_BYTES = 1 << 20  # This much stays in the processor's cache on its way to the driver.
 _THROTTLED_BATCH_BYTES = 64 << 10
 
 Placed = list[tuple[Share, Layer, Load]]  # The shares of one segment, each with its layer's buckets and size.
@@ -84,8 +85,7 @@ def check_room(model: Model, loads: Sequence[Load], report: Report) -> None:
             raise
         clear_abandoned(model)  # They are kept for --resume only while there is room.
         report.estimated_bytes, warnings = model.backend.check_room(loads)
-    for warning in warnings:
-        report.warn(warning)
+    act(map(note, warnings), report)
 
 
 def _load(model: Model, plan: Plan, layout: str) -> Load:
@@ -160,7 +160,7 @@ def _write_share(
                 written.extend(code_bytes(records.codes).tobytes())
                 deleted.extend(code_bytes(mixed.codes[mixed.deleted]).tobytes())
             tally.deleted += len(mixed) - len(records)
-            most = _THROTTLED_BATCH_BYTES if workspace.bytes_per_s else _BATCH_BYTES
+            most = _THROTTLED_BATCH_BYTES if workspace.bytes_per_s else BATCH_BYTES
             for batch in (records[some] for some in batches_of(len(records), entry.form.value_bytes, most)):
                 tally.count(batch, entry)
                 yield batch

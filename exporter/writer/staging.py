@@ -18,6 +18,7 @@ from kvexport.format.form import MAX_ROW_BYTES
 from kvexport.format.manifest import Entry, KeyMap
 from kvexport.format.records import Records, batches_of
 from kvexport.workers.workspace import Workspace
+from kvexport.writer.sort.in_file import ROW_NUMBER, RowsInFile
 from kvexport.writer.sort.runs import RUN_BYTES, Run, RunWriter
 from kvexport.writer.sort.spool import Spool, Spooled
 
@@ -130,16 +131,23 @@ class Stager:
         self.part.declare(name, Declared(name_of(vectors.dtype), vectors.shape[1:], key_type, keyless=not len(keys)))
         if len(vectors) != len(keys):
             raise CheckpointError(f"{name!r} has {len(keys)} keys for {len(vectors)} rows")
-        marks = np.full(len(keys), mark, np.int32) if mark else None
-        self.add_records(name, Records.of(keys, row_values(name, vectors), marks))
+        self.add_records(name, Records.of(keys, row_values(name, vectors), _marks(keys, mark)))
 
-    def add_records(self, name: str, records: Records) -> None:
-        """The entry must have been declared."""
+    def add_rows_in_file(self, name: str, keys: Array, in_file: RowsInFile, mark: int = 0) -> None:
+        """Only the keys are copied. All rows of the entry must come this way, to keep their order."""
+        numbers = np.arange(len(keys), dtype=ROW_NUMBER).view(np.uint8).reshape(-1, ROW_NUMBER.itemsize)
+        self.add_records(name, Records.of(keys, numbers, _marks(keys, mark)), in_file)
+
+    def add_records(self, name: str, records: Records, in_file: RowsInFile | None = None) -> None:
+        """The entry must have been declared. With `in_file`, the values are the numbers of the rows there."""
         if records.texts is not None and max(map(len, records.texts), default=0) > MAX_KEY_BYTES:
             raise CheckpointError(f"{name!r} has a key longer than the limit of {MAX_KEY_BYTES} bytes")
         if name not in self._tables:
             self._tables[name] = RunWriter(self._spool)
         table = self._tables[name]
+        if in_file:
+            table.write([records], in_file)
+            return
         for batch in batches_of(len(records), records.values.shape[1], 2 * RUN_BYTES // 3):
             self._held_bytes -= table.held_bytes
             table.add(records[batch])
@@ -155,6 +163,10 @@ class Stager:
             self.part.entries[name].runs += table.runs
         self._spool.flush()
         return self.part
+
+
+def _marks(keys: Array, mark: int) -> Array | None:
+    return np.full(len(keys), mark, np.int32) if mark else None
 
 
 def row_values(name: str, vectors: Array) -> Array:

@@ -8,12 +8,14 @@ from msgspec import Struct
 from kvexport.backends.contract import ByteRows
 from kvexport.dtypes import Array, DType
 from kvexport.errors import CheckpointError
+from kvexport.findings import note
 from kvexport.format.codes import integer_keys, record_numbers
 from kvexport.format.form import Form
 from kvexport.format.manifest import Entry
 from kvexport.format.records import Records
 from kvexport.format.totals import Totals
 from kvexport.keys import show_key
+from kvexport.writer.gate import act
 from kvexport.writer.report import Report
 
 SAMPLE_KEYS = 3
@@ -47,8 +49,10 @@ class Tally(Struct):
     def tell(self, name: str, report: Report) -> None:
         if self.sample_keys:
             report.sample_keys.setdefault(name, self.sample_keys)
-        if self.repeats:
-            report.warn(f"{name!r}: left out {self.repeats} rows that repeat a key, such as {self.repeated_key}")
+        if self.repeats:  # The format's own rule chose among them, or the user's. Without one, a repeat is refused.
+            act(
+                [note(f"{name!r}: left out {self.repeats} rows that repeat a key, such as {self.repeated_key}")], report
+            )
         if self.elements:
             report.precision[name] = {"max_error": self.largest_error, "mean_error": self.error_sum / self.elements}
 

@@ -10,22 +10,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from kvexport.backends.contract import MAX_VALUE_BYTES, Backend, Load, SegmentWriter
+from kvexport.core.packing import pack_pages
 from kvexport.errors import CheckpointError
 from kvexport.format.codes import code_bytes
 from kvexport.format.form import Form
 from kvexport.format.manifest import Layer
 from kvexport.format.records import Records
 from kvexport.format.totals import Totals
-from kvexport.tables.pages.parts import (
-    COUNT_BYTES,
-    TRAILER_BYTES,
-    Body,
-    page_numbers,
-    pages_in,
-    places_of,
-    record_type,
-    with_trailers,
-)
+from kvexport.tables.pages.parts import COUNT_BYTES, TRAILER_BYTES, page_numbers, pages_in
 
 _MOST_PAGES = 1 << 30  # A page's number times 32 bits of a position must fit in an int64.
 _ROWS_BY_CHANCE = 16  # So many of the widest rows may share a page, although their keys are evenly spread.
@@ -63,15 +55,13 @@ def _write_pages(writer: SegmentWriter, form: Form, layer: Layer, pages: range, 
     """Gives back the records that belong to later pages."""
     numbers = np.arange(pages.start, pages.stop + 1)
     edges = page_numbers(records.codes, layer.pages << layer.bits).searchsorted(numbers)
-    joined = np.empty(len(records), record_type(form))
-    joined["code"], joined["value"] = records.codes, records.values.view(joined.dtype["value"]).reshape(-1)
-    cuts, data = (edges * form.record_bytes).tolist(), joined.view(np.uint8).data
-    bodies: list[Body] = [data[start:stop] for start, stop in pairwise(cuts)]
+    tails = None
     if records.texts is not None:
         texts, pack = records.texts.tolist(), msgpack.Packer().pack
-        tails = (pack(texts[a:b]) + (b - a).to_bytes(COUNT_BYTES, "little") for a, b in pairwise(edges.tolist()))
-        bodies = list(map(b"".join, zip(bodies, tails, strict=True)))
-    values, keys = with_trailers(bodies, places_of(layer, pages)), code_bytes(numbers.view(np.uint64))
+        tails = [pack(texts[a:b]) + (b - a).to_bytes(COUNT_BYTES, "little") for a, b in pairwise(edges.tolist())]
+    codes = np.ascontiguousarray(records.codes).view(np.uint8).reshape(-1, form.code.itemsize)
+    values = pack_pages(codes, records.values, edges, (layer.seed + pages.start) % (1 << 32), tails)
+    keys = code_bytes(numbers.view(np.uint64))
     starts = range((pages.start // layer.pages + 1) * layer.pages, pages.stop, layer.pages)
     for start, stop in pairwise([pages.start, *starts, pages.stop]):
         some = slice(start - pages.start, stop - pages.start)

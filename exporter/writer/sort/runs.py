@@ -7,23 +7,26 @@ still too large is set aside again by its next byte.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
 import msgpack
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from kvexport.core.packing import copy_rows
 from kvexport.dtypes import Array, DType
 from kvexport.format.codes import EVERYTHING, PARTITIONS, positions
 from kvexport.format.records import Records, batches_of
 from kvexport.format.totals import Totals
 from kvexport.workers.workspace import Workspace
+from kvexport.writer.sort.in_file import ROW_NUMBER, RowsInFile
 from kvexport.writer.sort.spool import Spool, Spooled
 
 RUN_BYTES = 15 << 20
 SORT_BYTES = 8 << 20
-MAX_SORT_BYTES = 28 << 20
+MAX_SORT_BYTES = 36 << 20
 _SORT_OVERHEAD = 32  # Bytes a record, for the sort's own arrays.
 _TEXT_OVERHEAD = 100  # And for a string key's objects.
 
@@ -34,31 +37,37 @@ class Run(Struct, frozen=True):
     marked: bool
     rows: Spooled  # It has a chunk for each partition.
     texts: Spooled | None = None
+    in_file: RowsInFile | None = None  # If there is one, the values that were set aside are the numbers of its rows.
 
     @property
     def row(self) -> DType:
         return _row_dtype(self.code, self.value_bytes, self.marked)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.in_file.row_bytes if self.in_file else self.value_bytes
 
     def counts(self) -> Array:
         return self.rows.sizes() // self.row.itemsize
 
     def memory(self) -> Array:
         """What each partition takes while it is sorted."""
-        held: Array = self.rows.sizes() + self.counts() * _SORT_OVERHEAD
+        held: Array = self.counts() * (self.row.itemsize - self.value_bytes + self.row_bytes + _SORT_OVERHEAD)
         if self.texts:
             held += self.texts.sizes() + self.counts() * _TEXT_OVERHEAD
         return held
 
     def clip(self, span: range) -> Run:
-        return Run(self.code, self.value_bytes, self.marked, self.rows.clip(span), self.texts and self.texts.clip(span))
+        return structs.replace(self, rows=self.rows.clip(span), texts=self.texts and self.texts.clip(span))
 
-    def read(self, workspace: Workspace) -> tuple[Array, Array | None]:
-        rows = np.frombuffer(self.rows.read(workspace), self.row)
-        if self.texts is None:
-            return rows, None
-        lists = msgpack.Unpacker(max_buffer_size=0)
-        lists.feed(self.texts.read(workspace))
-        return rows, np.array([text for texts in lists for text in texts], object)
+    def read(self, workspace: Workspace) -> Records:
+        """The values are a view, which skips the codes and marks between them."""
+        rows, texts = np.frombuffer(self.rows.read(workspace), self.row), None
+        if self.texts:
+            lists = msgpack.Unpacker(max_buffer_size=0)
+            lists.feed(self.texts.read(workspace))
+            texts = np.array([text for texts in lists for text in texts], object)
+        return Records(rows["code"].copy(), rows["value"], texts, rows["mark"] if self.marked else None)
 
 
 class RunWriter:
@@ -82,28 +91,31 @@ class RunWriter:
 
     def flush(self) -> None:
         held, self._held, self.held_bytes = self._held, [], 0
-        if not held:
-            return
-        codes = np.concatenate([batch.codes for batch in held])
-        partitions = (positions(codes) >> self._shift).astype(np.uint8)
+        if held:
+            self.write(held)
+
+    def write(self, held: Sequence[Records], in_file: RowsInFile | None = None) -> None:
+        """Makes one run of the batches."""
+        keys = _without_values(held)
+        partitions = (positions(keys.codes) >> self._shift).astype(np.uint8)
         order = partitions.argsort(kind="stable")
         edges = np.concatenate([[0], np.bincount(partitions, minlength=PARTITIONS).cumsum()])
-        value_bytes, marked = held[0].values.shape[1], any(batch.marks is not None for batch in held)
+        keys, kind = keys[order], (keys.codes.dtype.str, held[0].values.shape[1], keys.marks is not None)
 
-        rows = np.empty(len(codes), _row_dtype(codes.dtype.str, value_bytes, marked))
-        rows["code"] = codes[order]
+        rows = np.empty(len(keys), _row_dtype(*kind))
+        rows["code"] = keys.codes
         for batch, places in zip(held, _destinations(order, held), strict=True):
-            rows["value"][places] = batch.values.view(rows["value"].dtype).reshape(-1)
-            if marked:
-                rows["mark"][places] = 0 if batch.marks is None else batch.marks
+            copy_rows(batch.values, np.arange(len(batch)), rows["value"], places)
+        if keys.marks is not None:
+            rows["mark"] = keys.marks
         spooled = self._spool.add(rows.view(np.uint8).data, (edges * rows.itemsize).tolist())
 
         texts = None
-        if keys := [batch.texts for batch in held if batch.texts is not None]:
-            ordered = np.concatenate(keys)[order].tolist()
+        if keys.texts is not None:
+            ordered = keys.texts.tolist()
             packed = [msgpack.packb(ordered[start:stop]) for start, stop in pairwise(edges.tolist())]
             texts = self._spool.add(memoryview(b"".join(packed)), [0, *accumulate(map(len, packed))])
-        self.runs.append(Run(codes.dtype.str, value_bytes, marked, spooled, texts))
+        self.runs.append(Run(*kind, spooled, texts, in_file))
 
 
 def size_of(runs: Sequence[Run]) -> Totals:
@@ -114,7 +126,9 @@ def size_of(runs: Sequence[Run]) -> Totals:
 def sorted_records(workspace: Workspace, runs: Sequence[Run], span: range, byte: int = 0) -> Iterator[Records]:
     """The records of runs that were clipped to `span`, by code, then by arrival. No code spans two batches."""
     memory = sum((run.memory() for run in runs), np.zeros(len(span), np.int64)).tolist()
-    for small, size in _small_spans(span, memory):
+    # Each reading goes through all of a file that rows have stayed in, so it takes as many as it may.
+    most = MAX_SORT_BYTES if any(run.in_file for run in runs) else SORT_BYTES
+    for small, size in _small_spans(span, memory, most):
         clipped = [run.clip(small) for run in runs]
         if size > MAX_SORT_BYTES and byte < 7:
             yield from _sorted_by_next_byte(workspace, clipped, byte + 1)
@@ -122,11 +136,11 @@ def sorted_records(workspace: Workspace, runs: Sequence[Run], span: range, byte:
             yield from _sorted(workspace, clipped)
 
 
-def _small_spans(span: range, memory: list[int]) -> Iterator[tuple[range, int]]:
-    """Each is as many partitions as fit in SORT_BYTES, or a single larger one."""
+def _small_spans(span: range, memory: list[int], most: int) -> Iterator[tuple[range, int]]:
+    """Each is as many partitions as fit in `most` bytes, or a single larger one."""
     start, held = span.start, 0
     for partition, size in zip(span, memory, strict=True):
-        if held and held + size > SORT_BYTES:
+        if held and held + size > most:
             yield range(start, partition), held
             start, held = partition, 0
         held += size
@@ -138,7 +152,8 @@ def _sorted_by_next_byte(workspace: Workspace, runs: Sequence[Run], byte: int) -
     spool = Spool(workspace)
     writer = RunWriter(spool, byte)
     for run in runs:
-        writer.add(_joined(workspace, [run]))
+        for batch in _sorted(workspace, [run]):
+            writer.add(batch)
     writer.flush()
     spool.flush()
     yield from sorted_records(workspace, writer.runs, EVERYTHING, byte)
@@ -146,30 +161,24 @@ def _sorted_by_next_byte(workspace: Workspace, runs: Sequence[Run], byte: int) -
 
 
 def _sorted(workspace: Workspace, runs: Sequence[Run]) -> Iterator[Records]:
-    """A batch at a time, so that the records are in memory only once."""
-    arrived = _joined(workspace, runs)
-    order = arrived.codes.argsort()
-    codes = arrived.codes[order]
+    arrived = [run.read(workspace) for run in runs]
+    keys = _without_values(arrived)
+    order = keys.codes.argsort()
+    codes = keys.codes[order]
     if (codes[1:] == codes[:-1]).any():  # A stable sort is several times slower, and only repeats need it.
-        order = arrived.codes.argsort(kind="stable")
-    cuts = codes.searchsorted(codes[[batch.start for batch in batches_of(len(codes), arrived.values.shape[1])]])
-    for start, stop in pairwise([*dict.fromkeys(cuts.tolist()), len(codes)]):
-        yield arrived[order[start:stop]]
-
-
-def _joined(workspace: Workspace, runs: Sequence[Run]) -> Records:
-    edges = [0, *accumulate(int(run.counts().sum()) for run in runs)]
-    codes, values = np.empty(edges[-1], runs[0].code), np.empty(edges[-1], runs[0].row["value"])
-    texts = np.empty(edges[-1], object) if runs[0].texts else None
-    marks = np.zeros(edges[-1], np.int32) if any(run.marked for run in runs) else None
-    for run, (start, stop) in zip(runs, pairwise(edges), strict=True):
-        rows, keys = run.read(workspace)
-        codes[start:stop], values[start:stop] = rows["code"], rows["value"]
-        if texts is not None:
-            texts[start:stop] = keys
-        if marks is not None and run.marked:
-            marks[start:stop] = rows["mark"]
-    return Records(codes, values.view(np.uint8).reshape(len(codes), values.itemsize), texts, marks)
+        order = keys.codes.argsort(kind="stable")
+    values = np.empty((len(order), runs[0].row_bytes), np.uint8)
+    for run, batch, places in zip(runs, arrived, _destinations(order, arrived), strict=True):
+        if run.in_file:
+            numbers = batch.values.copy().view(ROW_NUMBER).ravel()
+            copy_rows(run.in_file.read(mapped=workspace.in_worker), numbers, values, places)
+        else:
+            copy_rows(batch.values, np.arange(len(batch)), values, places)
+    keys = keys[order]
+    cuts = codes.searchsorted(codes[[batch.start for batch in batches_of(len(codes), values.shape[1])]])
+    batches = (slice(*edges) for edges in pairwise([*dict.fromkeys(cuts.tolist()), len(codes)]))
+    # A view, which its user may keep a while, would keep all the values in memory beside the next ones.
+    return (replace(keys[batch], values=values[batch].copy()) for batch in batches)
 
 
 def _destinations(order: Array, batches: Sequence[Records]) -> list[Array]:
@@ -179,6 +188,10 @@ def _destinations(order: Array, batches: Sequence[Records]) -> list[Array]:
     return [ranks[start:stop] for start, stop in pairwise([0, *accumulate(map(len, batches))])]
 
 
+def _without_values(batches: Sequence[Records]) -> Records:
+    return Records.join([replace(batch, values=batch.values[:, :0]) for batch in batches])
+
+
 @lru_cache
 def _row_dtype(code: str, value_bytes: int, marked: bool) -> DType:
-    return np.dtype([("code", code), ("value", f"V{value_bytes}"), *[("mark", "i4")] * marked])
+    return np.dtype([("code", code), ("value", "u1", (value_bytes,)), *[("mark", "i4")] * marked])
