@@ -10,11 +10,12 @@ A forked child may go on using all that it inherits, but for segment writers.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from kvexport.backends.mapped import MappedFile
 
 ByteRows = NDArray[np.uint8]  # A C-contiguous [n, width] array holds n byte strings of one length.
 Values = ByteRows | Sequence[bytes]  # Each value has from 1 to MAX_VALUE_BYTES bytes.
@@ -71,11 +72,11 @@ class MappedSegment(Segment, Protocol):
     """A packed segment of a backend that is `in_place`."""
 
     @property
-    def whole(self) -> AbstractContextManager[None]:
+    def whole(self) -> MappedFile:
         """Views may be read only in this context. Entering it raises if that would crash the process."""
 
     def view(self, bucket: int, key: bytes) -> memoryview:
-        """A value where it lies. It dies with the segment."""
+        """A value where it lies."""
 
 
 Probe = tuple[Segment, int, Sequence[bytes]]  # It names a segment, a bucket, and some keys of one length.

@@ -20,7 +20,7 @@ from kvexport.backends.directory import (
     write_atomically,
 )
 from kvexport.backends.errors import BadObjectError, StoreError
-from kvexport.backends.pages import page_in
+from kvexport.backends.warming import page_in
 
 _MARKER_SUFFIX = ".kvexport-store"
 _MIN_RESERVE_BYTES = 32 << 10

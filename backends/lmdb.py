@@ -8,7 +8,9 @@ import os
 import shutil
 import struct
 import zlib
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +19,20 @@ import numpy as np
 
 from kvexport.backends.contract import Load
 from kvexport.backends.forks import no_fork
-from kvexport.backends.segments import BUCKET_BYTES, Driver
+from kvexport.backends.mapped import MappedFile
+from kvexport.backends.segments import BUCKET_BYTES, Driver, Reader
 
 _DATA_FILE = "data.mdb"
 _HEADERS_FILE = "headers.crc"
 _TREE_FILE = "tree.crc"
 _PAGE_HEADER = struct.Struct("=10xHI")  # Its flags, and for a large value, how many pages that takes.
 _PAGE_SIZE = struct.Struct("=40xI")  # The first page holds it.
-_OVERFLOW = 0x04
+_META = struct.Struct("=128xQ8xQ")  # In the first two pages: the root's page, and the transaction that wrote it.
+_TREE_PAGE = struct.Struct("=10xHH")  # Its flags, and where the pointers to its nodes end.
+_NODE = struct.Struct("=IHH")  # The size of its value, its flags, and the size of its key.
+_BRANCH, _OVERFLOW = 0x01, 0x04  # Flags of a page.
+_LARGE_VALUE = 0x01  # The node has the number of the page at which its value starts.
+_NO_PAGE = (1 << 64) - 1
 _SMALLEST_PAGE_BYTES = 4096
 _PAGE_HEADER_BYTES = 16
 _NODE_BYTES = 10  # This covers a record's header and the pointer to it in its page.
@@ -73,14 +81,53 @@ class _Loader:
         )
 
 
-class _Reader:
-    def __init__(self, path: Path, packed: bool) -> None:
+class _PackedReader:
+    """It finds the few large values in the file itself, since LMDB's binding reads every page of a value it gives."""
+
+    def __init__(self, file: MappedFile) -> None:
+        _check(file.path.parent, _TREE_FILE)
+        self._file, (self._page_bytes,) = file, _PAGE_SIZE.unpack(file.read(0, _PAGE_SIZE.size))
+        metas = (_META.unpack(file.read(number * self._page_bytes, _META.size)) for number in (0, 1))
+        root, _ = max(metas, key=itemgetter(1))
+        self._places = dict(self._walk(root)) if root != _NO_PAGE else {}
+        self._keys = list(self._places)
+
+    def get(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        return [self._file.read(*self._places[key]) if key in self._places else None for key in keys]
+
+    def items(self, start: bytes) -> Iterator[tuple[bytes, bytes]]:
+        return ((key, self._file.read(*self._places[key])) for key in self._keys[bisect_left(self._keys, start) :])
+
+    def view(self, key: bytes) -> memoryview:
+        start, size = self._places[key]
+        return self._file.data()[start : start + size]
+
+    def count(self) -> int:
+        return len(self._places)
+
+    def close(self) -> None:
+        """The file is its segment's."""
+
+    def _walk(self, number: int) -> Iterator[tuple[bytes, tuple[int, int]]]:
+        """Each key under a page of the tree, in order, with the start and the size of its value."""
+        page = self._file.read(start := number * self._page_bytes, self._page_bytes)
+        flags, pointers_end = _TREE_PAGE.unpack_from(page)
+        for (node,) in struct.iter_unpack("=H", page[_PAGE_HEADER_BYTES:pointers_end]):
+            size, node_flags, key_bytes = _NODE.unpack_from(page, node)
+            key, value = page[node + _NODE.size :][:key_bytes], node + _NODE.size + key_bytes
+            if flags & _BRANCH:  # Its nodes have a page's number in place of the size and flags.
+                yield from self._walk(size | node_flags << 32)
+            elif node_flags & _LARGE_VALUE:
+                yield key, (struct.unpack_from("=Q", page, value)[0] * self._page_bytes + _PAGE_HEADER_BYTES, size)
+            else:
+                yield key, (start + value, size)
+
+
+class _RowsReader:
+    """For a segment of format 1, which has a record for each row."""
+
+    def __init__(self, path: Path) -> None:
         self._path, self._checked = path, False
-        self._transactions: list[object] = []  # Views last as long as theirs.
-        self._checksum_file = _TREE_FILE if packed else _HEADERS_FILE
-        self._expected = (path / self._checksum_file).read_text()
-        if packed:  # This one is quick, and LMDB trusts what it reads.
-            self._check()
         self._environment = lmdb.open(str(path), readonly=True, lock=False, create=False, **_FILE_FORMAT)
 
     def get(self, keys: Sequence[bytes]) -> list[bytes | None]:
@@ -90,17 +137,13 @@ class _Reader:
     def items(self, start: bytes) -> Iterator[tuple[bytes, bytes]]:
         # A lookup that meets a bad page raises, but a cursor that steps onto one aborts the process.
         if not self._checked:
-            self._check()
+            _check(self._path, _HEADERS_FILE)
+            self._checked = True
         cursor = self._environment.begin().cursor()
         return cursor.iternext() if cursor.set_range(start) else iter(())
 
-    def views(self) -> dict[bytes, memoryview]:
-        """From here on LMDB follows no pointer of the file, so no later damage can lead it astray."""
-        self._check()
-        with no_fork:
-            transaction = self._environment.begin(buffers=True)
-            self._transactions.append(transaction)
-            return {bytes(key): value for key, value in transaction.cursor()}
+    def view(self, key: bytes) -> memoryview:
+        raise ValueError("it is not packed")
 
     def count(self) -> int:
         return self._environment.stat()["entries"]
@@ -108,16 +151,22 @@ class _Reader:
     def close(self) -> None:
         self._environment.close()
 
-    def _check(self) -> None:
-        if _CHECKSUMS[self._checksum_file](self._path) != self._expected:
-            raise ValueError(f"its data file is damaged: it does not match {self._checksum_file}")
-        self._checked = True
+
+def _reader(file: MappedFile, packed: bool) -> Reader:
+    return _PackedReader(file) if packed else _RowsReader(file.path.parent)
+
+
+def _check(path: Path, checksum_file: str) -> None:
+    if _CHECKSUMS[checksum_file](path) != (path / checksum_file).read_text():
+        raise ValueError(f"its data file is damaged: it does not match {checksum_file}")
 
 
 def _checksum_tree(path: Path) -> str:
     """Covers all but the bytes of large values, which are skipped."""
     checksum = offset = 0
     with (path / _DATA_FILE).open("rb", buffering=0) as file:
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
         (page_bytes,) = _PAGE_SIZE.unpack(file.read(_PAGE_SIZE.size))
         while page := os.pread(file.fileno(), min(page_bytes, _WINDOW_BYTES), offset):
             flags, pages = _PAGE_HEADER.unpack_from(page)
@@ -149,4 +198,4 @@ def _disk_bytes(load: Load) -> int:
     return int(load.records * pages * mmap.PAGESIZE)
 
 
-LMDB = Driver("lmdb", _Loader, _Reader, _disk_bytes, in_place=True)
+LMDB = Driver("lmdb", _Loader, _reader, _disk_bytes, in_place=True)

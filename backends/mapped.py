@@ -7,7 +7,9 @@ only the size is checked, so a file that is cut during a read still kills the pr
 from __future__ import annotations
 
 import fcntl
+import mmap
 import os
+import resource
 import signal
 import sys
 import threading
@@ -16,56 +18,66 @@ from contextlib import suppress
 from pathlib import Path
 
 from kvexport.backends.errors import BadObjectError
+from kvexport.core.buffers import Guard
 
 _LEASE_SECONDS = 0.025  # Taking a lease costs as much as a small lookup, so all reads in this time share one.
 _IDLE_ROUNDS = 40
 
 
-class MappedFile:
+class MappedFile(Guard):
     """A context that any number of threads may be in. Entering raises if the file is not whole, or is being written."""
 
     def __init__(self, path: Path, size: int) -> None:
-        self._path, self._size = path, size
+        self.path, self.size = path, size
+        self.cold, self.warmed = True, False
         self._descriptor, self._process = os.open(path, os.O_RDONLY), os.getpid()
-        self._readers: list[None] = []  # Threads can add to a list and take from it without a lock.
         self._leasable, self._ever_leased = sys.platform == "linux", False
-        self._known_whole = False
+        self._data: memoryview | None = None
+        self._faults: int | None = None
 
-    def __enter__(self) -> None:
-        self._readers.append(None)  # This comes first, so that `end_lease` cannot miss a reader who saw the flag.
-        if not self._known_whole:
-            try:
-                self._admit()
-            except BaseException:
-                self._readers.pop()
-                raise
+    def data(self) -> memoryview:
+        """Its bytes, which may be read only within the context. A page is read from disk when it is asked for."""
+        if self._data is None:
+            with self.path.open("rb") as file:  # The mapping must not share the descriptor that has the lease.
+                mapping = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
+            mapping.madvise(mmap.MADV_RANDOM)
+            self._data = memoryview(mapping)
+        self._faults = None  # That opening it caused no faults says nothing yet.
+        return self._data
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._readers.pop()
+    def read(self, start: int, size: int) -> bytes:
+        return os.pread(self._descriptor, size, start)
+
+    def admit(self) -> None:
+        with _leases.lock:
+            leased = self._leasable and self._lease()
+            if (size := os.lseek(self._descriptor, 0, os.SEEK_END)) != self.size:
+                raise BadObjectError(f"{self.path} is damaged: it has {size} bytes instead of {self.size}")
+            self.admitted = leased
+        # Asking for a lookup's pages in advance takes system calls, so it is done only while reads wait for the disk.
+        before, self._faults = self._faults, resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+        if before is not None:
+            self.cold = before != self._faults
 
     def end_lease(self) -> None:
         """Later reads must ask again. The lease itself stays while any read is under way."""
         with _leases.lock:
-            self._known_whole = False
-            if self in _leases.files and not self._readers:
+            self.admitted = False
+            if self in _leases.files and not self.readers:
                 _leases.files.remove(self)
                 with suppress(BlockingIOError):  # The system ends a lease that has kept a writer waiting too long.
                     fcntl.fcntl(self._descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
     def forget_lease(self) -> None:
         """In a forked child, the lease and the reads under way are the parent's."""
-        self._known_whole, self._readers = False, []
+        self.admitted, self.readers = False, 0
 
     def close(self) -> None:
-        self.end_lease()
-        os.close(self._descriptor)
-
-    def _admit(self) -> None:
+        """The mapping goes with its last view."""
         with _leases.lock:
-            leased = self._leasable and self._lease()
-            if (size := os.lseek(self._descriptor, 0, os.SEEK_END)) != self._size:
-                raise BadObjectError(f"{self._path} is damaged: it has {size} bytes instead of {self._size}")
-            self._known_whole = leased
+            self.end_lease()
+            os.close(self._descriptor)
+            self._descriptor, self._data, self._leasable = -1, None, False
 
     def _lease(self) -> bool:
         try:
@@ -79,7 +91,7 @@ class MappedFile:
         except BlockingIOError:
             # A writer that was there from the start may be a child that inherited the file from the export.
             if self._ever_leased:
-                raise BadObjectError(f"{self._path} is being overwritten") from None
+                raise BadObjectError(f"{self.path} is being overwritten") from None
             return False
         except OSError:
             self._leasable = False

@@ -13,6 +13,7 @@ import rocksdict
 
 from kvexport.backends.contract import Load
 from kvexport.backends.forks import no_fork
+from kvexport.backends.mapped import MappedFile
 from kvexport.backends.segments import BUCKET_BYTES, Driver
 
 _RECORD_OVERHEAD_BYTES = 11  # Each record has three lengths and a sequence number.
@@ -77,12 +78,12 @@ class _Loader:
 
 
 class _Reader:
-    def __init__(self, path: Path, packed: bool) -> None:
-        mapped = not packed or sum(file.stat().st_size for file in path.glob("*.sst")) > _SMALL_FILE_BYTES
+    def __init__(self, data: MappedFile, packed: bool) -> None:
+        mapped = not packed or data.size > _SMALL_FILE_BYTES
         # rocksdict writes a file into every directory that it opens, even read-only, so it is shown one of links.
         # Shared memory is there when the disk is full or the root file system is read-only.
         with tempfile.TemporaryDirectory(dir=_SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None) as links:
-            for file in path.iterdir():
+            for file in data.path.parent.iterdir():
                 Path(links, file.name).symlink_to(file)
             self._database = rocksdict.Rdict(
                 links, _options(mapped=mapped), access_type=rocksdict.AccessType.read_only()
@@ -101,7 +102,7 @@ class _Reader:
         cursor.status()
         return cast("Iterator[tuple[bytes, bytes]]", self._database.items(from_key=start))
 
-    def views(self) -> dict[bytes, memoryview]:
+    def view(self, key: bytes) -> memoryview:
         raise ValueError("RocksDB cannot read values in place")
 
     def count(self) -> int:

@@ -41,8 +41,8 @@ class Reader(Protocol):
     def items(self, start: bytes) -> Iterator[tuple[bytes, bytes]]:
         """This may stop early at damage, provided that a call that starts at the damage raises."""
 
-    def views(self) -> dict[bytes, memoryview]:
-        """Every value where it lies. Only a driver that is `in_place` has them."""
+    def view(self, key: bytes) -> memoryview:
+        """A value where it lies. Only a driver that is `in_place` has that."""
 
     def count(self) -> int: ...
 
@@ -54,7 +54,7 @@ class Driver(NamedTuple):
 
     scheme: str
     loader: Callable[[Path, bool], Loader]  # This and the next are told whether the segment is packed.
-    reader: Callable[[Path, bool], Reader]
+    reader: Callable[[MappedFile, bool], Reader]
     disk_bytes: Callable[[Load], int]
     in_place: bool
 
@@ -117,14 +117,13 @@ class DirectorySegment:
     def __init__(self, path: Path, seal: dict[str, Any], driver: Driver, cleanup: ExitStack) -> None:
         self._path = path
         self._errors = StoreErrors(str(path), BadObjectError)
-        self._views: dict[bytes, memoryview] | None = None
         self._records: int = seal["records"]
         self._sizes: dict[str, int] = seal["files"]
         self._check_files()
         self.whole = MappedFile(path / _data_file(seal), max(self._sizes.values()))
         cleanup.callback(self.whole.close)
         with self.whole:
-            self._reader = driver.reader(path, seal.get("packed", False))
+            self._reader = driver.reader(self.whole, seal.get("packed", False))
             cleanup.callback(self._reader.close)
             if (found := self._reader.count()) != self._records:
                 raise self._damaged(f"it has {found} records instead of {self._records}")
@@ -134,11 +133,8 @@ class DirectorySegment:
             return self._reader.get(_stored_keys(bucket, keys))
 
     def view(self, bucket: int, key: bytes) -> memoryview:
-        with self._errors:
-            if self._views is None:
-                with self.whole:
-                    self._views = self._reader.views()
-            return self._views[bucket.to_bytes(BUCKET_BYTES, "big") + key]
+        with self._errors, self.whole:
+            return self._reader.view(bucket.to_bytes(BUCKET_BYTES, "big") + key)
 
     def scan(self, bucket: int, start: bytes = b"") -> Iterator[tuple[list[bytes], list[bytes]]]:
         prefix = bucket.to_bytes(BUCKET_BYTES, "big")

@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from kvexport.backends.contract import ByteRows
+from kvexport.core.vectors import Decoder
 from kvexport.dtypes import Array, DType
 
 
@@ -21,14 +22,19 @@ class Encoding(Protocol):
     def encode(self, rows: Array) -> ByteRows:
         """A row with a NaN will decode to NaN throughout, and one that is too large to values that are not finite."""
 
+    def decoder(self, width: int) -> Decoder: ...
+
     def decode(self, packed: ByteRows, width: int) -> Array:
         """Turns [n, row_bytes] bytes into [n, width] float32."""
+        return self.decoder(width)(np.ascontiguousarray(packed))
 
 
-class Scaled:
+class Scaled(Encoding):
     """A float32 scale, then int8 multiples of it."""
 
-    shown = "int8"
+    @property
+    def shown(self) -> str:
+        return "int8"
 
     def row_bytes(self, width: int) -> int:
         return 4 + width
@@ -43,14 +49,12 @@ class Scaled:
         packed[:, :4].view(np.float32)[:] = scales
         return packed
 
-    def decode(self, packed: ByteRows, width: int) -> Array:
-        with np.errstate(all="ignore"):
-            rows: Array = packed[:, 4:].view(np.int8) * packed[:, :4].view(np.float32)
-        return rows
+    def decoder(self, width: int) -> Decoder:
+        return Decoder.scaled(width)
 
 
 @dataclass(frozen=True)
-class Affine:
+class Affine(Encoding):
     """A scale and a bias, then unsigned codes, the first in a byte's lowest bits. A value is code * scale + bias."""
 
     bits: int
@@ -88,12 +92,8 @@ class Affine:
             packed[:, self.head_bytes :][:, : column.shape[1]] |= column << np.uint8(shift)
         return packed
 
-    def decode(self, packed: ByteRows, width: int) -> Array:
-        head, rows = self.head(packed), self.codes(packed, width).astype(np.float32)
-        with np.errstate(all="ignore"):
-            rows *= head[:, :1]
-            rows += head[:, 1:]
-        return rows
+    def decoder(self, width: int) -> Decoder:
+        return Decoder.affine(width, self.bits, self.scale_dtype.itemsize)
 
     def head(self, packed: ByteRows) -> Array:
         """Gives each row's scale and bias, as [n, 2] float32."""

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from kvexport.backends.contract import ByteRows
+from kvexport.core.vectors import Decoder
 from kvexport.dtypes import Array, DType, KeyType, dtype_named, is_float, raw_bytes
 from kvexport.format.codes import NUMBER_CODE, TEXT_CODE
 from kvexport.format.encodings import ENCODINGS, Encoding
@@ -57,6 +58,13 @@ class Form(Struct, frozen=True, dict=True):
     def encoding(self) -> Encoding | None:
         return ENCODINGS.get(self.stored)
 
+    @lazy
+    def decoder(self) -> Decoder | None:
+        """It gives float32, where the stored type is not the checkpoint's."""
+        if self.encoding:
+            return self.encoding.decoder(self.width)
+        return None if self.exact else Decoder.floats(self.width, dtype_named(self.stored))
+
     @property
     def stored_dtype(self) -> str:
         """This is the name that users see."""
@@ -99,13 +107,13 @@ class Form(Struct, frozen=True, dict=True):
         return raw_bytes(rows).reshape(-1, self.value_bytes)
 
     def decode(self, values: ByteRows) -> Array:
-        if self.exact:
-            return values.view(self.element).reshape(-1, self.width)
+        if self.decoder:
+            return self.from_float32(self.decoder(np.ascontiguousarray(values)))
+        return values.view(self.element).reshape(-1, self.width)
+
+    def from_float32(self, rows: Array) -> Array:
+        """Turns decoded rows into the checkpoint's type."""
         with np.errstate(over="ignore", invalid="ignore"):
-            if self.encoding:
-                rows = self.encoding.decode(values.reshape(-1, self.value_bytes // self.group), self.width)
-            else:
-                rows = values.view(dtype_named(self.stored)).reshape(-1, self.width).astype(np.float32)
             return (rows if is_float(self.element) else np.rint(rows)).astype(self.element, copy=False)
 
 

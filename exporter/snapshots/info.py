@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -12,6 +13,7 @@ from kvexport.dtypes import KeyType
 from kvexport.format.manifest import Entry, KeyMap
 
 KeyedBy = Literal["key", "row number", "key map", "hash"]
+Bin = tuple[float, float]  # The lowest norm and the highest.
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class TableInfo(TensorInfo):
     infinite_rows: int = 0  # Rows of infinite norm. Like those with NaN, they are not in `norms`.
     matrix: str | None = None  # With a key map: the matrix that holds the rows.
     ids_from: str | None = None  # With a key map: a file, or the kind of layer that the checkpoint recorded.
+    added_ids: int = 0  # With a key map: how many ids have no row in the matrix.
 
     def __post_init__(self) -> None:
         if self.dense:
@@ -75,21 +78,30 @@ def keying(keyed_by: KeyedBy, key_type: KeyType = "int64", ids_from: str | None 
     return f"{key_type} {kind}" + (f" ({ids_from})" if ids_from else "")
 
 
-def mapped_info(name: str, key_map: KeyMap, matrix: TableInfo, vocabulary: TableInfo | None) -> TableInfo:
+def mapped_info(
+    name: str, key_map: KeyMap, matrix: TableInfo, vocabulary: TableInfo | None, added: TableInfo | None
+) -> TableInfo:
     """It has a row for each id. A hash takes any id, so then the matrix's rows are counted."""
-    rows, content = (vocabulary or matrix).rows, (matrix.digest, vocabulary and vocabulary.digest, key_map.fallback)
+    holders = [matrix, added] if added and added.rows else [matrix]
+    rows = (vocabulary or matrix).rows + (added.rows if added else 0)
+    content = (matrix.digest, vocabulary and vocabulary.digest, key_map.fallback, *(one.digest for one in holders[1:]))
+    norms = sum((Counter({(low, high): count for low, high, count in one.norms}) for one in holders), Counter[Bin]())
     return replace(
         matrix,
         name=name,
         short_name=matrix.short_name if name == matrix.name else None,
         shape=(rows, matrix.dim),
-        nbytes=matrix.nbytes + (vocabulary.nbytes if vocabulary else 0),
+        nbytes=sum(one.nbytes for one in holders) + (vocabulary.nbytes if vocabulary else 0),
         digest=xxh3_64_hexdigest(msgspec.msgpack.encode(content)),
         rows=rows,
         key_type=vocabulary.key_type if vocabulary else key_map.key_type,
         dense=False,
         has_default=matrix.has_default or key_map.fallback is not None,
+        nan_rows=sum(one.nan_rows for one in holders),
+        norms=[(*edges, count) for edges, count in sorted(norms.items())],
         keyed_by="key map" if vocabulary else "hash",
+        infinite_rows=sum(one.infinite_rows for one in holders),
         matrix=matrix.name,
         ids_from=key_map.origin or None,
+        added_ids=added.rows if added else 0,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -12,10 +13,11 @@ from kvexport.errors import StoreError
 from kvexport.format.catalog import LIVE, Catalog, Version
 from kvexport.memory import LOCK
 from kvexport.memory.tier import MemoryTier
+from kvexport.snapshots.contents import Contents
 from kvexport.snapshots.hider import Hider
 from kvexport.snapshots.snapshot import Snapshot
 from kvexport.tables.opened import Opener
-from kvexport.tables.stored import Lookups, UnderLog
+from kvexport.tables.stored import Source
 from kvexport.versions.model import Model
 
 
@@ -83,11 +85,31 @@ class Library:
             self._live = lives
 
     def _open(self, model: Model, version: Version) -> Snapshot:
-        manifest = model.manifest(version)
-        entries = self._openers.setdefault(model.name, Opener()).open(model.shelf, replace(manifest, steps={}))
-        lookups: dict[str, Lookups] = dict(entries)
-        if self.tier:  # It holds what lies below the log, which is in memory already and changes every second.
-            tables = {name: e.below or e for name, e in entries.items() if e.entry.table or e.form.key_type}
-            for name, held in self.tier.open(model, version.manifest, tables).items():
-                lookups[name] = UnderLog(entries[name], held, self.tier.note_hits) if entries[name].below else held
-        return self._snapshots.setdefault(version.manifest, Snapshot(model, version.number, manifest, entries, lookups))
+        opening = _Opening(model, version, self._openers.setdefault(model.name, Opener()), self.tier)
+        snapshot = Snapshot(model, version.number, opening.contents(version), opening.newer)
+        return self._snapshots.setdefault(version.manifest, snapshot)
+
+
+@dataclass
+class _Opening:
+    """How one version is opened, now and again when it has a new manifest."""
+
+    model: Model
+    version: Version
+    opener: Opener
+    tier: MemoryTier | None
+
+    def contents(self, version: Version) -> Contents:
+        manifest = self.model.manifest(version)
+        entries = self.opener.open(self.model.shelf, replace(manifest, steps={}))
+        sources: dict[str, Source] = dict(entries)
+        if self.tier:
+            tables = {name: stored for name, stored in entries.items() if stored.entry.table or stored.form.key_type}
+            sources |= self.tier.open(self.model.name, version.manifest, tables)
+        self.version = version
+        return Contents(f"version {version.number} of {self.model.name!r}", manifest, entries, sources)
+
+    def newer(self) -> Contents | None:
+        now = self.model.catalog().find(self.version.number)
+        is_newer = now and now.created == self.version.created and now.manifest != self.version.manifest
+        return self.contents(now) if now and is_newer else None

@@ -1,4 +1,4 @@
-"""One vector for each bag of keys, as `EmbeddingBag` and `embedding_lookup_sparse` compute it."""
+"""Bags of keys, each of which gives one vector, as in `EmbeddingBag` and `embedding_lookup_sparse`."""
 
 from collections.abc import Iterable
 from itertools import chain
@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from kvexport.dtypes import Array, DType, is_float
+from kvexport.dtypes import Array, is_float
 from kvexport.errors import RequestError
 from kvexport.keys import Keys, as_keys, as_sequence
 
@@ -79,31 +79,3 @@ def finite_numbers(given: Any, problem: str) -> Array:
     ):
         raise RequestError(problem)
     return numbers
-
-
-def exact_dtype(dtype: DType) -> DType:
-    """What to compute in, so that the caller rounds only once."""
-    if dtype.kind in "Oc":
-        raise RequestError("only real numbers can be pooled or scored")
-    return np.dtype("float64" if dtype.itemsize > 4 or not is_float(dtype) else "float32")
-
-
-def pool(vectors: Array, bags: Bags, counted: Array | None) -> Array:
-    """Rows that are not `counted` are left out of their bags. A bag with nothing in it gives zeros."""
-    (combiner, lengths, weights), exact = bags, exact_dtype(vectors.dtype)
-    bag_of = np.repeat(np.arange(len(lengths)), lengths)
-    if counted is not None:
-        vectors, bag_of, weights = vectors[counted], bag_of[counted], None if weights is None else weights[counted]
-    filled, starts = np.unique(bag_of, return_index=True)
-    pooled = np.zeros((len(lengths), vectors.shape[1]), exact)
-    with np.errstate(all="ignore"):
-        if len(filled):
-            scales = np.ones((len(vectors), 1), exact) if weights is None else weights.astype(exact)[:, None]
-            scaled = vectors.astype(exact, copy=False) * scales
-            sums = (np.maximum if combiner == "max" else np.add).reduceat(scaled, starts)
-            if combiner in ("mean", "sqrtn"):
-                divisors = np.add.reduceat(scales if combiner == "mean" else scales * scales, starts)
-                divisors = divisors if combiner == "mean" else np.sqrt(divisors)
-                sums = np.divide(sums, divisors, out=np.zeros_like(sums), where=divisors != 0)
-            pooled[filled] = sums
-    return pooled

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
+from msgspec import Struct
 
-from kvexport.dtypes import Array, dtype_named, is_float
-from kvexport.errors import NotFoundError, RequestError
-from kvexport.keys import Keys, as_keys, show_key
-from kvexport.snapshots import pooling, scores
+from kvexport.backends.errors import BadObjectError
+from kvexport.core import vectors as arithmetic
+from kvexport.dtypes import Array, DType, dtype_named, is_float
+from kvexport.errors import EntryError, NotFoundError, RequestError
+from kvexport.keys import as_keys, show_key
+from kvexport.snapshots.contents import Contents
+from kvexport.snapshots.pooling import Bags, Combiner, bags_of, finite_numbers
 from kvexport.snapshots.tables import Table
-from kvexport.tables.reads import Read, together
+from kvexport.tables.stored import look_up
 
 OnMissing = Literal["zeros", "default", "error"]
 REPLY_DTYPES = ("float32", "float16")
@@ -25,14 +28,33 @@ class Rows(NamedTuple):
     found: Array  # There is one for each key, also with a combiner.
 
 
-@dataclass(slots=True)
-class Query:
+class Ask(Struct):
+    """An entry of a request, as it was given."""
+
+    keys: Any
+    table: str | None = None
+    offsets: Any = None
+    combiner: Combiner | None = None
+    weights: Any = None
+    missing: OnMissing | None = None
+    dtype: str | None = None
+    dot: Any = None
+    cosine: Any = None
+    by_row: bool = False
+
+
+class Score(NamedTuple):
+    kind: Literal["dot", "cosine"]
+    partner: str | Array  # It is the name of another entry of the request, or a [1, dim] vector.
+
+
+class Query(Struct):
     table: Table
     keys: Array  # They are flat, and of the table's type.
     missing: OnMissing
     dtype: str | None = None
-    bags: pooling.Bags | None = None
-    score: scores.Score | None = None
+    bags: Bags | None = None
+    score: Score | None = None
 
     @property
     def count(self) -> int:
@@ -40,84 +62,111 @@ class Query:
         return len(self.bags.lengths if self.bags else self.keys)
 
 
-def query(
-    table: Table,
-    keys: Keys,
-    missing: OnMissing = "zeros",
-    dtype: str | None = None,
-    combiner: pooling.Combiner | None = None,
-    weights: Iterable[Any] | None = None,
-    offsets: Iterable[int] | None = None,
-    dot: Any = None,
-    cosine: Any = None,
-) -> Query:
-    if missing not in _ON_MISSING:
-        raise RequestError(f"missing is {missing!r:.40}, not one of {', '.join(_ON_MISSING)}")
-    if dtype is not None and dtype not in REPLY_DTYPES:
-        raise RequestError(f"the dtype {dtype!r:.40} is not one of {', '.join(REPLY_DTYPES)}")
-    bags = None
-    if combiner is not None:
-        keys, bags = pooling.bags_of(keys, combiner, weights, offsets)
-    elif weights is not None or offsets is not None:
-        raise RequestError(f"{'offsets' if weights is None else 'weights'} need a combiner")
-    score = None if dot is None and cosine is None else scores.score_of(dot, cosine, table.info.dim)
-    return Query(table, as_keys(keys, table.key_type), missing, dtype, bags, score)
+def prepare(contents: Contents, entries: Mapping[str, Any], missing: OnMissing, dtype: str | None) -> dict[str, Query]:
+    """Checks each entry, which is an Ask, a dict of its fields, or only keys."""
+    asked = {}
+    for name, entry in entries.items():
+        if type(entry) in (np.ndarray, list) or not isinstance(entry, Ask | Mapping):
+            table = contents.table(name)
+            asked[name] = _checked(Query(table, as_keys(entry, table.key_type), missing, dtype))
+        else:
+            asked[name] = query(contents, name, entry if isinstance(entry, Ask) else _ask(name, entry), missing, dtype)
+    for name, one in asked.items():
+        if one.score and isinstance(one.score.partner, str):
+            _check_partner(name, one, one.score.partner, asked.get(one.score.partner))
+    return asked
 
 
-def check_scores(queries: Mapping[str, Query]) -> None:
-    """A score that names another entry needs one vector from it, or one for each of its own."""
-    for name, one in queries.items():
-        if one.score and isinstance(partner := one.score.partner, str):
-            other = queries.get(partner)
-            if other is None or other.score:
-                raise RequestError(f"{name!r} is scored against {partner!r:.200}, which must be an entry of vectors")
-            if other.table.info.dim != one.table.info.dim or other.count not in (1, one.count):
-                shapes = [[some.count, some.table.info.dim] for some in (one, other)]
-                raise RequestError(f"{name!r} is {shapes[0]}, so it cannot be scored against {partner!r}, {shapes[1]}")
+def query(contents: Contents, name: str, ask: Ask, missing: OnMissing, dtype: str | None) -> Query:
+    """`missing` and `dtype` are those of the request."""
+    table, keys, bags = contents.table(name if ask.table is None else ask.table, ask.by_row), ask.keys, None
+    if ask.combiner is not None:
+        keys, bags = bags_of(keys, ask.combiner, ask.weights, ask.offsets)
+    elif ask.weights is not None or ask.offsets is not None:
+        raise RequestError(f"{'offsets' if ask.weights is None else 'weights'} need a combiner")
+    score = None if ask.dot is None and ask.cosine is None else _score(ask, table.info.dim)
+    missing, dtype = missing if ask.missing is None else ask.missing, dtype if ask.dtype is None else ask.dtype
+    return _checked(Query(table, as_keys(keys, table.key_type), missing, dtype, bags, score))
 
 
-def read(queries: Sequence[Query]) -> Read[list[Rows]]:
-    """Gives a row for each key of each query. Those of one table are read as one, so a key is asked for once."""
-    groups: dict[tuple[Table, bool], list[int]] = {}
-    for number, one in enumerate(queries):
-        groups.setdefault((one.table, one.missing == "default"), []).append(number)
-    reads = [
-        table.read(_joined([queries[number].keys for number in numbers]), default=default)
-        for (table, default), numbers in groups.items()
-    ]
-    results: list[Any] = [None] * len(queries)
-    for numbers, (vectors, found) in zip(groups.values(), (yield from together(reads)), strict=True):
-        stop = 0
-        for number in numbers:
-            start, stop = stop, stop + len(queries[number].keys)
-            results[number] = Rows(vectors[start:stop], found[start:stop])
-    return results
+def read(queries: Sequence[Query]) -> list[Rows]:
+    """Gives a row for each key of each query of one version."""
+    wanted = [(one.table.compiled, one.keys, one.missing == "default") for one in queries if one.table.is_compiled]
+    if len(queries) > 1 and len(wanted) == len(queries):
+        try:
+            gathered = look_up(queries[0].table.stored.shelf, wanted)
+        except (BadObjectError, EntryError):
+            pass  # Each is read again alone, so that the error names the table that is to blame.
+        else:
+            return [
+                Rows(vectors, found)
+                if one.table.is_direct and one.missing != "default"
+                else Rows(one.table.finish(vectors, found, default=one.missing == "default"), found)
+                for one, (vectors, found) in zip(queries, gathered, strict=True)
+            ]
+    return [Rows(*one.table.read(one.keys, default=one.missing == "default")) for one in queries]
 
 
 def answer(queries: Mapping[str, Query], read: Iterable[Rows]) -> dict[str, Rows]:
     """Turns the rows that were read into what each query asks for."""
-    pooled = {name: _pooled(one, rows) for (name, one), rows in zip(queries.items(), read, strict=True)}
-    answers = dict(pooled)
-    for name, one in queries.items():
-        if one.score or one.bags or one.dtype:
-            vectors, dtype = pooled[name].vectors, one.dtype
-            if score := one.score:
-                partner = pooled[score.partner].vectors if isinstance(score.partner, str) else score.partner
-                vectors = scores.compute(vectors, partner, score.kind)
-            elif not dtype and is_float(dtype_named(one.table.info.dtype)):
-                dtype = one.table.info.dtype
-            answers[name] = Rows(_converted(vectors, dtype) if dtype else vectors, pooled[name].found)
-    return answers
+    answers = dict(zip(queries, read, strict=True))
+    rest = [
+        (name, one) for name, one in queries.items() if one.bags or one.score or one.dtype or one.missing == "error"
+    ]
+    for name, one in rest:
+        answers[name] = _pooled(one, answers[name])
+    return answers | {
+        name: Rows(_final(one, answers[name].vectors, answers), answers[name].found) for name, one in rest
+    }
 
 
 def require_found(table: Table, keys: Array, found: Array) -> None:
     if len(absent := keys[~found]):
         others = f" and {len(absent) - 1} more" if len(absent) > 1 else ""
-        raise NotFoundError(f"the table {table.info.name!r} lacks the key {show_key(absent[0])}{others}", "key")
+        raise NotFoundError(f"the table {table.name!r} lacks the key {show_key(absent[0])}{others}", "key")
 
 
-def _joined(arrays: list[Array]) -> Array:
-    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+def is_narrow(dtype: DType) -> bool:
+    """Whether pooled vectors and scores of such rows are float32, rather than float64."""
+    if dtype.kind in "Oc":
+        raise RequestError("only real numbers can be pooled or scored")
+    return dtype.itemsize <= 4 and is_float(dtype)
+
+
+def _ask(name: str, entry: Mapping[str, Any]) -> Ask:
+    fields = {field: value for field, value in entry.items() if value is not None}
+    if "keys" not in fields or fields.keys() - Ask.__struct_fields__:
+        raise RequestError(f"the entry {name!r:.200} needs keys, and can only have {', '.join(Ask.__struct_fields__)}")
+    return Ask(**fields)
+
+
+def _checked(one: Query) -> Query:
+    if one.missing not in _ON_MISSING:
+        raise RequestError(f"missing is {one.missing!r:.40}, not one of {', '.join(_ON_MISSING)}")
+    if one.dtype is not None and one.dtype not in REPLY_DTYPES:
+        raise RequestError(f"the dtype {one.dtype!r:.40} is not one of {', '.join(REPLY_DTYPES)}")
+    return one
+
+
+def _score(ask: Ask, dim: int) -> Score:
+    if ask.dot is not None and ask.cosine is not None:
+        raise RequestError("an entry takes dot or cosine, not both; ask for the table under two names")
+    kind, given = score = Score("cosine", ask.cosine) if ask.dot is None else Score("dot", ask.dot)
+    if isinstance(given, str):
+        return score
+    vector = finite_numbers(given, f"{kind} must be the name of another entry, or {dim} finite numbers")
+    if len(vector) != dim:
+        raise RequestError(f"{kind} has {len(vector)} numbers, but the table's rows have {dim}")
+    return Score(kind, vector[None].astype(np.float64))
+
+
+def _check_partner(name: str, one: Query, partner: str, other: Query | None) -> None:
+    """A score needs one vector from the entry that it names, or one for each of its own."""
+    if other is None or other.score:
+        raise RequestError(f"{name!r} is scored against {partner!r:.200}, which must be an entry of vectors")
+    if other.table.info.dim != one.table.info.dim or other.count not in (1, one.count):
+        shapes = [[some.count, some.table.info.dim] for some in (one, other)]
+        raise RequestError(f"{name!r} is {shapes[0]}, so it cannot be scored against {partner!r}, {shapes[1]}")
 
 
 def _pooled(one: Query, rows: Rows) -> Rows:
@@ -125,14 +174,25 @@ def _pooled(one: Query, rows: Rows) -> Rows:
         require_found(one.table, one.keys, rows.found)
     if not one.bags:
         return rows
-    return Rows(pooling.pool(rows.vectors, one.bags, rows.found if one.missing == "zeros" else None), rows.found)
+    counted = rows.found if one.missing == "zeros" else None
+    return Rows(arithmetic.pool(rows.vectors, *one.bags, counted, is_narrow(rows.vectors.dtype)), rows.found)
 
 
-def _converted(vectors: Array, dtype: str) -> Array:
+def _final(one: Query, vectors: Array, pooled: Mapping[str, Rows]) -> Array:
+    """Scores are taken before anything is rounded."""
+    dtype = one.dtype
+    if score := one.score:
+        partner = pooled[score.partner].vectors if isinstance(score.partner, str) else score.partner
+        is_narrow(partner.dtype)  # It must be real too.
+        vectors = arithmetic.score(vectors, partner, score.kind == "cosine", is_narrow(vectors.dtype))
+    elif one.bags and not dtype and is_float(one.table.stored.form.element):
+        dtype = one.table.stored.form.dtype
+    if not dtype or vectors.dtype == dtype_named(dtype):
+        return vectors
     if vectors.dtype.kind in "Oc":
         raise RequestError(f"only real numbers can be given as {dtype}")
     with np.errstate(over="ignore", invalid="ignore"):
-        converted = vectors.astype(dtype_named(dtype), copy=False)
-        if converted is not vectors and (~np.isfinite(converted) & np.isfinite(vectors)).any():
+        converted = vectors.astype(dtype_named(dtype))
+        if (~np.isfinite(converted) & np.isfinite(vectors)).any():
             raise RequestError(f"some values are too large for {dtype}; ask for a wider dtype")
     return converted

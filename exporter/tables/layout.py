@@ -2,40 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import pairwise
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-from kvexport.backends.contract import Backend, ByteRows, Load, Probe, Segment, SegmentWriter, Shelf
-from kvexport.backends.errors import BadObjectError
-from kvexport.backends.records import as_bytes
+from kvexport.backends.contract import Backend, Load, Segment, SegmentWriter, Shelf
+from kvexport.backends.errors import GoneError, StoreError
+from kvexport.core import runs
+from kvexport.core.buffers import LayerError
 from kvexport.dtypes import Array
+from kvexport.format import envelope
+from kvexport.format.codes import EVERYTHING, codes_from
 from kvexport.format.form import Form
-from kvexport.format.manifest import Layer
+from kvexport.format.manifest import Changes, Layer
 from kvexport.format.records import Records
 from kvexport.format.totals import Totals
-from kvexport.tables.reads import Read
-
-Found = tuple[ByteRows, Array]  # Each code's value, zeros where there is none, and which codes were found.
-
-
-class LayerError(BadObjectError):
-    """A layer is not as it was written. Layers have no names, so the entry that uses it adds its own."""
-
-
-class LayerReader(Protocol):
-    def read(self, codes: Array) -> Read[Found]:
-        """The codes come in any order and may repeat. The caller may change what is returned."""
-
-    def scan(self, span: range) -> Iterator[Records]:
-        """The records in a span, sorted by code."""
-
-    def open(self) -> None:
-        """Do now what the first read would otherwise have to."""
+from kvexport.lazy import lazy
 
 
 class Layout(Protocol):
-    """Each module that is a layout has these."""
+    """Each module that writes a layout has these."""
 
     def load(self, backend: Backend, form: Form, size: Totals) -> Load:
         """What the store will have to hold, for a layer of that size at most."""
@@ -48,21 +34,54 @@ class Layout(Protocol):
         It gives the layer with what its reader must know of this span, and how many records the store got.
         """
 
-    @property
-    def Reader(self) -> Callable[[Shelf, Form, Layer], LayerReader]:
-        """Making one does no I/O."""
 
+class LayerRun(ABC):
+    """A layer as a run, shared by the open versions that have it. Making one does no I/O."""
 
-def buckets_of(shelf: Shelf, layer: Layer) -> list[tuple[Segment, int]]:
-    segments = {name: shelf.open_segment(name) for name in layer.segments}
-    return [(segments[layer.segment(index)], layer.bucket(index)) for index in range(1 << layer.bits)]
+    def __init__(self, shelf: Shelf, form: Form, layer: Layer) -> None:
+        self.shelf, self.form, self.layer = shelf, form, layer
+        self._segments: dict[str, Segment] = {}
 
+    @abstractmethod
+    def open(self) -> runs.Run: ...
 
-def probes_of(buckets: list[tuple[Segment, int]], indexes: Array, keys: ByteRows) -> list[Probe]:
-    """`indexes` is sorted, and has each key's place in `buckets`."""
-    listed = as_bytes(keys)
-    if len(buckets) == 1:
-        return [(*buckets[0], listed)]
-    starts = [0, *((indexes[1:] != indexes[:-1]).nonzero()[0] + 1).tolist()]
-    used: list[int] = indexes.take(starts).tolist()
-    return [(*buckets[at], listed[a:b]) for at, (a, b) in zip(used, pairwise([*starts, len(listed)]), strict=True)]
+    @abstractmethod
+    def scan(self, span: range = EVERYTHING) -> Iterator[Records]:
+        """The checked records that it wrote in a span, sorted by code."""
+
+    @lazy
+    def compiled(self) -> runs.Run:
+        return self.open()
+
+    @lazy
+    def changes(self) -> tuple[Array, Array]:
+        """The sorted codes that it wrote and that it deleted. A base lists none."""
+        return self.changes_in(EVERYTHING)
+
+    def changes_in(self, span: range) -> tuple[Array, Array]:
+        """Those in the segments that reach into the span."""
+        names = self.layer.changes
+        names = names[span.start * len(names) >> 8 : -(-span.stop * len(names) >> 8)]
+        lists = list(map(self._listed, names))
+        return (
+            codes_from((changes.written for changes in lists), self.form.code),
+            codes_from((changes.deleted for changes in lists), self.form.code),
+        )
+
+    def bucket(self, index: int) -> tuple[Segment, int]:
+        """Its segment stays open from now on."""
+        name = self.layer.segment(index)
+        if name not in self._segments:
+            self._segments[name] = self.shelf.open_segment(name)
+        return self._segments[name], self.layer.bucket(index)
+
+    def buckets(self) -> list[tuple[Segment, int]]:
+        return list(map(self.bucket, range(1 << self.layer.bits)))
+
+    def _listed(self, name: str) -> Changes:
+        if (data := self.shelf.get(name)) is None:
+            raise GoneError("a list of changed keys is gone from the store: it was pruned, evicted or deleted")
+        try:
+            return envelope.unpack(data, Changes, "a list of changed keys")
+        except StoreError as error:  # Its manifest could be read, so even a later format number is damage.
+            raise LayerError("a list of changed keys is unreadable") from error

@@ -12,9 +12,8 @@ from kvexport.dtypes import Array, dtype_named
 from kvexport.errors import RequestError
 from kvexport.format.codes import numbered_codes, record_numbers
 from kvexport.format.form import Form
-from kvexport.format.records import BATCH_BYTES, batches_of
-from kvexport.tables.reads import Read
-from kvexport.tables.stored import Lookups, StoredEntry
+from kvexport.format.records import BATCH_BYTES
+from kvexport.tables.stored import StoredEntry
 
 Index = Sequence[int | slice]
 
@@ -74,6 +73,8 @@ def selection(shape: tuple[int, ...], index: Index) -> tuple[list[range], tuple[
 
 def read_part(stored: StoredEntry, index: Index) -> Array:
     """Reads only the records near the part."""
+    if not index:
+        return read_whole(stored)
     form = stored.form
     picks, shape = selection(form.shape, index)
     if form.dtype == "string":
@@ -95,20 +96,6 @@ def read_part(stored: StoredEntry, index: Index) -> Array:
 def has_whole_rows(form: Form) -> bool:
     """Whether each row of a matrix lies within one record."""
     return form.dtype != "string" and form.width == form.shape[1]
-
-
-def read_rows(source: Lookups, numbers: Array) -> Read[Array]:
-    """Rows of a matrix that `has_whole_rows`, by numbers that are within it."""
-    form = source.form
-    if form.group == 1:
-        return form.decode((yield from source.read(numbered_codes(numbers, form.records)))[0])
-    rows = np.empty((len(numbers), form.width), form.element)
-    records, which = np.unique(numbers // form.group, return_inverse=True)
-    for batch in batches_of(len(records), form.value_bytes):
-        block = form.decode((yield from source.read(numbered_codes(records[batch], form.records)))[0])
-        ours = (which >= batch.start) & (which < batch.stop)
-        rows[ours] = block[(which[ours] - batch.start) * form.group + numbers[ours] % form.group]
-    return rows
 
 
 def read_odd_rows(stored: StoredEntry, numbers: Array) -> Array:

@@ -71,7 +71,14 @@ def test_credentials_are_never_stored_or_shown(lmdb, caplog):
         lmdb.export("one", "m", delta=True)
     with pytest.raises(OptionError, match="GLOB=SOURCE") as misspelt:
         lmdb.export("one", "m", keys=f"{url}?signature=x")
-    seen = (report, lmdb.history("m"), lmdb.snapshot("m")._manifest, caplog.text, forgotten.value, misspelt.value)
+    seen = (
+        report,
+        lmdb.history("m"),
+        lmdb.snapshot("m")._contents.manifest,
+        caplog.text,
+        forgotten.value,
+        misspelt.value,
+    )
     assert "hunter2" not in repr(seen)
 
 

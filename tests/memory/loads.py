@@ -3,7 +3,7 @@
 import threading
 from contextlib import contextmanager
 
-from kvexport.memory import loader
+from kvexport.memory.held import HeldLayer
 
 
 def misses_in(store, snapshot, keys, table="t"):
@@ -16,18 +16,16 @@ def misses_in(store, snapshot, keys, table="t"):
 
 @contextmanager
 def held_back(monkeypatch):
-    """Loads of large layers stop after their first batch until the block ends. Gives a list of them."""
-    scans, go_on, scan = [], threading.Event(), loader._scan_elsewhere
+    """Loads of large layers stop at their first batch until the block ends. Gives a list of them."""
+    loads, go_on, load = [], threading.Event(), HeldLayer.load
 
-    def slow_scan(*work):
-        for number, message in enumerate(scan(*work)):
-            yield message
-            if not number:
-                scans.append(work)
-                go_on.wait(60)
+    def slow_load(layer, between_batches):
+        if layer.size > 1 << 20:
+            loads.append(layer.run.layer)
+        load(layer, lambda: (layer.size <= 1 << 20 or go_on.wait(60), between_batches()))
 
-    monkeypatch.setattr(loader, "_scan_elsewhere", slow_scan)
+    monkeypatch.setattr(HeldLayer, "load", slow_load)
     try:
-        yield scans
+        yield loads
     finally:
         go_on.set()

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import kvexport
 from kvexport.errors import DamageError
-from kvexport.memory import loader
+from kvexport.memory.held import HeldLayer
 from kvexport.writer import compare
 from tests.memory.loads import misses_in
 from tests.support.damage import flip_a_bit, redis_field_with
@@ -16,7 +16,7 @@ from tests.support.redis import wait_until
 from tests.support.server import Server
 from tests.support.tables import random_table, write_table
 
-KEYS, VECTORS = random_table(5000, 64)  # Enough for a helper process.
+KEYS, VECTORS = random_table(5000, 64)  # Too many to be loaded at once.
 
 
 def write_two_tables(store, rows=5000):
@@ -101,16 +101,18 @@ def test_a_record_that_cannot_be_read_fails_the_whole_table(redis_url, rows):
 def test_a_pruned_version_is_not_damage(store_url, monkeypatch, caplog):
     with kvexport.open_store(store_url, cache_mb=8) as store:
         write_two_tables(store)
-        old, scan = store.snapshot("m"), loader._scan_elsewhere
+        old, scan = store.snapshot("m"), HeldLayer.load
 
         def prune_first(*work):
-            monkeypatch.setattr(loader, "_scan_elsewhere", scan)
+            monkeypatch.setattr(HeldLayer, "load", scan)
             write_table(store, KEYS, -VECTORS, keep=1, allow_changes=True)
             return scan(*work)
 
-        monkeypatch.setattr(loader, "_scan_elsewhere", prune_first)
+        monkeypatch.setattr(HeldLayer, "load", prune_first)
         old.preload()
-        wait_until(lambda: "until it can be loaded" in caplog.text, "the load to fail")
+        # Files that are open outlive their removal.
+        wait_until(lambda: "until it can be loaded" in caplog.text or old.preload(), "the load to fail or to end")
+        assert store.snapshot("m").version == 2
         try:
             assert_array_equal(old.lookup("t", KEYS).vectors, VECTORS)
         except kvexport.StoreError as error:

@@ -11,12 +11,12 @@ from numpy.testing import assert_array_equal
 from kvexport.backends.connect import open_backend
 from kvexport.format.codes import EVERYTHING, key_codes, within
 from kvexport.format.form import Form
-from kvexport.format.manifest import Layer
+from kvexport.format.manifest import Entry, Layer
 from kvexport.format.records import Records
 from kvexport.format.totals import Totals
 from kvexport.tables.layouts import LAYOUTS
-from kvexport.tables.reads import perform
 from kvexport.tables.slabs import writer as slabs
+from kvexport.tables.stored import StoredEntry
 
 TOP = 2**64 - 1
 HOMES = [
@@ -58,8 +58,8 @@ def written(request, monkeypatch):
                     writer.seal()
                 assert shelf.open_segment(segment).count() == count
                 spans.append(layer)
-            reader = layout.Reader(shelf, form, Layer.join(spans))
-            return reader, lambda codes: perform(shelf, reader.read(codes))
+            stored = StoredEntry(shelf, "t", Entry(form, True, layers=(Layer.join(spans),)))
+            return stored, stored.fetch
 
         yield write
 

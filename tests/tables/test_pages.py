@@ -1,4 +1,4 @@
-"""What is particular to pages: many are checked with one call, and searched in one pass."""
+"""What is particular to pages: those of all tables are fetched together, and some are empty or crowded."""
 
 import numpy as np
 import pytest
@@ -6,38 +6,7 @@ from numpy.testing import assert_array_equal
 
 import kvexport
 from kvexport.format.codes import integer_keys
-from kvexport.tables.layout import LayerError
-from kvexport.tables.pages import parts, writer
-
-PLACES = np.arange(3) + 2**32 - 2
-PAGES = parts.with_trailers([b"some records", b"", bytes(20)], PLACES)
-
-
-def wrong_pages(number):
-    page = PAGES[number]
-    for bit in range(8 * len(page)):
-        yield (int.from_bytes(page, "little") ^ 1 << bit).to_bytes(len(page), "little")
-    for cut in range(1, len(page)):
-        yield from (page[:cut], page[cut:])
-    yield from (None, b"", bytes(len(page)), page + page, PAGES[number - 1], PAGES[number - 1] + page)
-
-
-@pytest.mark.parametrize("number", range(3))
-def test_a_wrong_page_is_noticed_alone_and_among_others(number):
-    assert parts.checked_together(PAGES, PLACES)[0] == b"".join(PAGES)
-    assert parts.checked(PAGES[number], int(PLACES[number])) == PAGES[number]
-    for wrong in wrong_pages(number):
-        with pytest.raises(LayerError):
-            parts.checked_together([*PAGES[:number], wrong, *PAGES[number + 1 :]], PLACES)
-        with pytest.raises(LayerError):
-            parts.checked(wrong, int(PLACES[number]))
-
-
-def test_pages_that_join_to_the_right_bytes_must_also_part_at_the_right_ones():
-    data = b"".join(PAGES[:2])
-    for cut in set(range(len(data) + 1)) - {len(PAGES[0])}:
-        with pytest.raises(LayerError):
-            parts.checked_together([data[:cut], data[cut:]], PLACES[:2])
+from kvexport.tables.pages import writer
 
 
 @pytest.mark.parametrize("count", [1, 3, 100])

@@ -110,7 +110,7 @@ def test_a_long_chain_is_compacted_and_survives_pruning(store):
         rows = snapshot.lookup("t", KEYS)
         assert_array_equal(rows.found, present)
         assert_array_equal(rows.vectors[present], vectors[present])
-        depths.append(len(snapshot._entries["t"].entry.layers))
+        depths.append(len(snapshot._contents.entries["t"].entry.layers))
     assert (min(depths), max(depths)) == (1, MAX_LAYERS)
     assert store.verify("m").ok
 

@@ -3,7 +3,7 @@
 A code's position picks its page. Empty pages are written too, so a key that its page lacks is proven absent.
 """
 
-from kvexport.tables.pages.reader import Reader
+from kvexport.tables.pages.reader import PagesRun
 from kvexport.tables.pages.writer import load, write
 
-__all__ = ["Reader", "load", "write"]
+__all__ = ["PagesRun", "load", "write"]

@@ -10,7 +10,6 @@ import struct
 from collections.abc import Sequence
 from itertools import repeat
 from operator import add
-from typing import cast
 
 import google_crc32c
 import numpy as np
@@ -20,7 +19,6 @@ from kvexport.dtypes import Array, DType
 from kvexport.format.codes import leading_bits
 from kvexport.format.form import Form
 from kvexport.format.manifest import Layer
-from kvexport.tables.layout import LayerError
 
 Body = bytes | memoryview  # A page without its trailer.
 
@@ -56,35 +54,6 @@ def with_trailers(bodies: Sequence[Body], places: Array) -> list[bytes]:
     tagged = list(map(b"".join, zip(bodies, _words(places + _lengths(bodies) + TRAILER_BYTES), strict=True)))
     crcs = np.fromiter(map(google_crc32c.extend, repeat(_RESIDUE), tagged), WORD, len(tagged))
     return list(map(add, tagged, _words(crcs)))
-
-
-def checked(page: bytes | None, place: int) -> bytes:
-    if page and len(page) >= TRAILER_BYTES and google_crc32c.extend(_RESIDUE, page) == _RESIDUE:
-        tag, _ = _TRAILER.unpack_from(page, -TRAILER_BYTES)
-        if tag == (place + len(page)) & WORD_MASK:
-            return page
-    raise bad_page([page])
-
-
-def checked_together(replies: Sequence[bytes | None], places: Array) -> tuple[bytes, Array, Array]:
-    """Gives the pages joined, and where each starts and where its trailer does."""
-    if all(pages := cast("list[bytes]", replies)):
-        data, sizes = b"".join(pages), _lengths(pages)
-        if google_crc32c.extend(_RESIDUE, data) == _RESIDUE and sizes.min() >= TRAILER_BYTES:
-            starts = (ends := sizes.cumsum()) - sizes
-            ends -= TRAILER_BYTES
-            if at_each_byte(data, WORD)[ends].tobytes() == (places + sizes).astype(WORD).tobytes():
-                return data, starts, ends
-    raise bad_page(replies)
-
-
-def bad_page(replies: Sequence[bytes | None]) -> LayerError:
-    return LayerError("a page does not fit its checksum" if all(replies) else "a page is missing")
-
-
-def at_each_byte(data: bytes, dtype: DType) -> Array:
-    """A view whose item i begins at byte i."""
-    return np.ndarray(len(data) - dtype.itemsize + 1, dtype, data, 0, (1,))
 
 
 def _lengths(pages: Sequence[Body]) -> Array:

@@ -4,7 +4,7 @@ A slab holds its rows, then their codes, then a directory that says about where 
 that covers the row, its code and the next code. So one row shows either that a key is there or that it is not.
 """
 
-from kvexport.tables.slabs.reader import Reader
+from kvexport.tables.slabs.reader import SlabsRun
 from kvexport.tables.slabs.writer import load, write
 
-__all__ = ["Reader", "load", "write"]
+__all__ = ["SlabsRun", "load", "write"]

@@ -52,10 +52,3 @@ def pair_weights(code_bytes: int) -> Array:
 def pair_sums(pairs: Array) -> Array:
     sums: Array = np.einsum("ij,j->i", pairs.view(np.uint32), pair_weights(pairs.itemsize))
     return sums
-
-
-def fit(words: Array, pairs: Array, seeds: Array | np.uint64) -> Array:
-    """Which rows fit their checks."""
-    sums = np.einsum("ij,j->i", words, row_weights(words.shape[1])) + pair_sums(pairs) + seeds
-    fitting: Array = sums < np.uint64(1 << 32)
-    return fitting

@@ -1,0 +1,39 @@
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, final, type_check_only
+
+from numpy.typing import DTypeLike, NDArray
+
+from kvexport.core.stacks import Stack
+from kvexport.core.vectors import Decoder
+
+@type_check_only
+class Entry(Protocol):
+    @property
+    def stack(self) -> Stack: ...
+    def damaged(self, how: str) -> Exception: ...
+
+@final
+class Table:
+    def __init__(
+        self,
+        dtype: DTypeLike,
+        width: int,
+        decoder: Decoder | None = None,
+        *,
+        hidden: Callable[[NDArray[Any]], NDArray[Any]] | None = None,
+        keyed: Entry | None = None,
+        by_code: bool = False,
+        vocabulary: Entry | None = None,
+        fallback: Callable[[NDArray[Any]], NDArray[Any]] | None = None,
+        matrix: Entry | None = None,
+        rows: int = 0,
+        group: int = 1,
+        blank: bytes = b"",
+    ) -> None: ...
+
+@final
+class Lookup:
+    def __init__(self, queries: Iterable[tuple[Table, NDArray[Any], bool]]) -> None: ...
+    def wants(self) -> list[tuple[Any, int, list[bytes]]]: ...
+    def feed(self, replies: list[bytes | None]) -> None: ...
+    def results(self) -> list[tuple[NDArray[Any], NDArray[Any]]]: ...

@@ -1,0 +1,493 @@
+# cython: language_level=3, auto_pickle=False, cdivision=True
+"""Runs: immutable sets of records, and how a code is found in each kind. docs/internals/format.md has the layouts.
+
+Stored bytes are never trusted. Sizes are checked when a run is made, and each place that is read from a run is
+brought within them before it is used.
+"""
+
+from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from libc.string cimport memcpy, memset
+from posix.mman cimport POSIX_MADV_WILLNEED, posix_madvise
+from posix.unistd cimport _SC_PAGESIZE, sysconf
+
+from kvexport.core.buffers cimport (
+    Guard, above, buffer_of, code_at, last_not_above, load32, load64, mix, prefetch, same, scratch, swapped
+)
+
+from functools import lru_cache
+
+from xxhash import xxh3_128_digest
+
+from kvexport.core.buffers import LayerError
+
+cdef extern from "sums.h":
+    u64 weighted_sum(const u8* data, size_t size, const u64* weights) noexcept nogil
+
+cdef extern from "crc.h":
+    void crc32c_prepare()
+    u32 crc32c(u32 earlier, const u8* data, size_t size) noexcept nogil
+
+cdef enum:
+    CODE_WORDS = 4  # A code takes the first weights, and a value the others.
+    BLANK_CODES = 8  # So many follow a slab's last code.
+    LINE_BYTES = 64
+    BYTES_AHEAD = 4096  # So much of the coming rows is on its way from memory while one is checked.
+    TRAILER_BYTES = 8
+    TOP_SCORE = 15
+    MOST_BYTES = 1 << 30  # Of a value. Below this, no size of a run overflows.
+
+cdef u64 GOLDEN = 0x9E3779B97F4A7C15ULL
+cdef Code BLANK = Code(<u64>-1, <u64>-1)
+cdef size_t PAGE_BYTES = sysconf(_SC_PAGESIZE)
+cdef bint WARM = False
+cdef const char* BAD_ROW = "a row does not fit its check"
+cdef u32 CRC_RESIDUE = 0x48674BC7  # The CRC-32C of any bytes that end with their own, and so of four zeros.
+
+crc32c_prepare()
+
+
+cdef class Run:
+    def __cinit__(self):
+        self.guards, self.kept = (), []
+
+
+cdef int begin(Run run, Layout layout, size_t code_bytes, size_t value_bytes) except -1:
+    if run.form.code_bytes:
+        raise TypeError("a run never changes")
+    if code_bytes not in (8, 16) or not 0 < value_bytes <= MOST_BYTES:
+        raise LayerError(f"no record has a code of {code_bytes} bytes and a value of {value_bytes}")
+    run.form.layout, run.form.code_bytes, run.form.value_bytes = layout, code_bytes, value_bytes
+    return 0
+
+
+cdef u8* keep(Run run, Buffer buffer) except? NULL:
+    run.kept.append(buffer)
+    return buffer.data
+
+
+cdef void settle(const Probe* probe, const u8* value) noexcept nogil:
+    """Answer a probe with its record's value, or with NULL if the run lacks it."""
+    cdef Target* target = probe.target
+    cdef u8* row = target.rows + probe.key * target.row_bytes
+    if value and target.group > 1:
+        value += probe.number % target.group * target.row_bytes
+    if value:
+        memcpy(row, value, target.row_bytes)
+        if target.found:
+            target.found[probe.key] = True
+    else:
+        memset(row, 0, target.row_bytes)
+        if probe.required:
+            target.fault = "a record that was written is missing"
+
+
+cdef inline void arrive(const Probe* probe, const u8* value) noexcept nogil:
+    """Settle a probe with what the store has."""
+    settle(probe, value)
+    if probe.run.hot and (value or not probe.required):
+        offer(probe.run.hot, probe.code, value)
+
+
+# Runs that are read in place
+
+
+cdef class Memory(Run):
+    """Sorted codes and their values. It is read as one slab without checks."""
+
+    def __init__(self, codes, values, size_t value_bytes):
+        cdef Buffer listed = buffer_of(codes), rows = buffer_of(values)
+        begin(self, MEMORY, codes.itemsize, value_bytes)
+        cdef size_t size = self.form.code_bytes, count = listed.size // size, slot = 0, place
+        if count >> 32 or rows.size != count * value_bytes:
+            raise LayerError(f"{count} codes have {rows.size} bytes of values, not {value_bytes} each")
+        if not count:
+            return
+        cdef Slab* slab = <Slab*>keep(self, scratch(sizeof(Slab)))
+        cdef u32* directory = <u32*>keep(self, scratch(4 * count))
+        slab.rows, slab.codes, slab.directory = keep(self, rows), keep(self, listed), <u8*>directory
+        slab.count, slab.slots, slab.first, slab.cold = count, count, code_at(slab.codes, size), &WARM
+        cdef u64 reach = code_at(slab.codes + (count - 1) * size, size).position - slab.first.position
+        while slab.shift < 63 and reach >> slab.shift >= count:
+            slab.shift += 1
+        with nogil:
+            for place in range(count):
+                while slot <= slot_of(slab, code_at(slab.codes + place * size, size)):
+                    directory[slot] = place - (place > 0)
+                    slot += 1
+            slab.slots = slot
+        self.form.row_bytes, self.form.slabs, self.form.slab_count = value_bytes, slab, 1
+
+
+cdef class Slabs(Run):
+    """Each slab is given as its bytes, their segment, its first code, its number of records and its shift.
+
+    A segment's guard is its `whole`.
+    """
+
+    def __init__(self, size_t code_bytes, size_t value_bytes, u64 seed, u64 stride, list slabs):
+        begin(self, SLABS, code_bytes, value_bytes)
+        cdef size_t row_bytes = (value_bytes + 3) // 4 * 4 + 4, codes_start, directory_start
+        cdef Slab* opened = <Slab*>keep(self, scratch(len(slabs) * sizeof(Slab)))
+        cdef Slab* slab = opened
+        cdef Buffer data
+        cdef Guard guard
+        cdef dict guards = {}
+        for view, segment, first, count, shift in slabs:
+            data, guard = buffer_of(view), segment.whole
+            guards[guard] = segment
+            if not (guard is not None and 0 < count < 2**32 and 0 <= shift < 64 and <size_t>len(first) == code_bytes):
+                raise LayerError("the description of a slab is not sound")
+            codes_start = (<size_t>count * row_bytes + 7) // 8 * 8
+            directory_start = codes_start + (<size_t>count + BLANK_CODES) * code_bytes
+            if data.size < directory_start + 4:
+                raise LayerError(f"a slab of {count} rows has only {data.size} bytes")
+            slab.rows, slab.count, slab.shift, slab.cold = keep(self, data), count, shift, &guard.cold
+            slab.codes, slab.directory = slab.rows + codes_start, slab.rows + directory_start
+            slab.slots = (data.size - directory_start) // 4
+            slab.first = Code(int.from_bytes(first[:8], "big"), int.from_bytes(first[8:], "big"))
+            slab += 1
+        self.guards = tuple(guards)
+        self.kept.append(guards)
+        self.form.weights = <u64*>keep(self, weights_for(value_bytes))
+        self.form.row_bytes, self.form.seed, self.form.stride = row_bytes, seed, stride
+        self.form.slabs, self.form.slab_count = opened, len(slabs)
+
+    def place(self, size_t number, u64 position):
+        """That of the last record of a slab below the position, or 0. Only its check proves it so."""
+        cdef const Slab* slab = slab_numbered(&self.form, number)
+        return last_not_above(slab.codes, slab.count, self.form.code_bytes, self.form.code_bytes, Code(position - 1, BLANK.rest)) if position else 0
+
+    def copy(self, size_t number, size_t start, codes, values):
+        """Fill the arrays with the checked records of a slab from `start` on. Its guard must be held."""
+        cdef const Form* run = &self.form
+        cdef const Slab* slab = slab_numbered(run, number)
+        cdef Buffer listed = buffer_of(codes), rows = buffer_of(values)
+        cdef size_t size = run.code_bytes, count = listed.size // size, at
+        cdef const u8* pair = slab.codes + start * size
+        cdef const u8* row = slab.rows + start * run.row_bytes
+        cdef bint sound = True
+        if start > slab.count or count > slab.count - start or rows.size != count * run.value_bytes:
+            raise ValueError("the arrays do not fit the slab")
+        with nogil:
+            page_in(pair, count * size)
+            page_in(row, count * run.row_bytes)
+            memcpy(listed.data, pair, count * size)
+            for at in range(count):
+                memcpy(rows.data + at * run.value_bytes, row, run.value_bytes)
+                sound &= fits(run, row, code_at(pair, size), code_at(pair + size, size))
+                pair, row = pair + size, row + run.row_bytes
+        if not sound:
+            raise LayerError(BAD_ROW.decode())
+
+
+@lru_cache(maxsize=64)
+def weights_for(size_t value_bytes):
+    cdef Buffer weights = scratch(8 * (CODE_WORDS + (value_bytes + 3) // 4))
+    cdef size_t at
+    for at in range(weights.size // 8):
+        (<u64*>weights.data)[at] = mix(at + 1) | 1
+    return weights
+
+
+cdef const Slab* slab_numbered(const Form* run, size_t number) except NULL:
+    if number >= run.slab_count:
+        raise IndexError(number)
+    return run.slabs + number
+
+
+cdef void read_slabs(Probe* probes, size_t count) noexcept nogil:
+    """Each pass asks for what the next one reads, so the waits for memory or for the disk overlap."""
+    cdef Probe* probe
+    cdef size_t at, ahead = 0, on_its_way = 0
+    for probe in probes[:count]:
+        probe.slab = slab_with(probe.run, probe.code)
+        if probe.slab and not probe.run.stride:
+            expect(probe.slab, probe.slab.directory + 4 * slot_of(probe.slab, probe.code), 4)
+    for probe in probes[:count]:
+        if probe.slab and probe.run.stride:
+            probe.place = min((probe.code.position - probe.slab.first.position) // probe.run.stride, probe.slab.count - 1)
+        elif probe.slab:
+            probe.place = min(<size_t>load32(probe.slab.directory + 4 * slot_of(probe.slab, probe.code)), probe.slab.count - 1)
+            expect(probe.slab, probe.slab.codes + probe.place * probe.run.code_bytes, 3 * probe.run.code_bytes)
+    for probe in probes[:count]:
+        if probe.slab and not probe.run.stride:
+            probe.place = place_in(probe.slab, probe.run.code_bytes, probe.code, probe.place)
+        if probe.slab and probe.slab.cold[0]:
+            page_in(row_of(probe), probe.run.row_bytes)
+    for at in range(count):
+        while ahead < count and on_its_way < BYTES_AHEAD:
+            on_its_way += prefetch_row(probes + ahead)
+            ahead += 1
+        on_its_way -= head_bytes(probes + at)
+        read_row(probes + at)
+
+
+cdef inline const Slab* slab_with(const Form* run, Code code) noexcept nogil:
+    """The last whose first code is not above this one."""
+    cdef const Slab* slab = run.slabs
+    cdef size_t left = run.slab_count, half
+    if not left or above(slab.first, code):
+        return NULL
+    while left > 1:
+        half = left // 2
+        slab += half * (not above(slab[half].first, code))
+        left -= half
+    return slab
+
+
+cdef inline size_t slot_of(const Slab* slab, Code code) noexcept nogil:
+    return min((code.position - slab.first.position) >> slab.shift, slab.slots - 1)
+
+
+cdef inline size_t place_in(const Slab* slab, size_t size, Code code, size_t hint) noexcept nogil:
+    """That of the last code that is not above this one. It is nearly always within a few of the directory's hint."""
+    cdef size_t place = hint, last = slab.count - 1
+    cdef int _
+    for _ in range(4):
+        place += (place < last) & (not above(code_at(slab.codes + min(place + 1, last) * size, size), code))
+    if place == hint + 4 or above(code_at(slab.codes + place * size, size), code):
+        return last_not_above(slab.codes, slab.count, size, size, code)
+    return place
+
+
+cdef inline const u8* row_of(const Probe* probe) noexcept nogil:
+    return probe.slab.rows + probe.place * probe.run.row_bytes
+
+
+cdef inline size_t head_bytes(const Probe* probe) noexcept nogil:
+    """The processor fetches the rest of a long row unasked."""
+    return min(probe.run.row_bytes, <size_t>BYTES_AHEAD // 4) + LINE_BYTES
+
+
+cdef inline size_t prefetch_row(const Probe* probe) noexcept nogil:
+    cdef size_t start = <size_t>row_of(probe) if probe.slab else 0, line = start - start % LINE_BYTES
+    while start and line < start + head_bytes(probe) - LINE_BYTES:
+        prefetch(<void*>line)
+        line += LINE_BYTES
+    return head_bytes(probe)
+
+
+cdef inline void read_row(const Probe* probe) noexcept nogil:
+    """A row's check covers its code and the next, so it proves that a code is there or that it is not."""
+    cdef const Form* run = probe.run
+    cdef const Slab* slab = probe.slab
+    if not slab:
+        arrive(probe, NULL)
+        return
+    cdef Code own = probe.code, following = BLANK
+    cdef bint is_last = probe.place == slab.count - 1
+    if not run.stride:
+        own = code_at(slab.codes + probe.place * run.code_bytes, run.code_bytes)
+    if run.layout == SLABS:
+        if not is_last:
+            following = Code(own.position + run.stride, 0) if run.stride else code_at(
+                slab.codes + (probe.place + 1) * run.code_bytes, run.code_bytes
+            )
+        if above(own, probe.code) or not (is_last or above(following, probe.code)) or not passes(probe, own, following):
+            probe.target.fault = BAD_ROW
+            return
+    arrive(probe, row_of(probe) if same(own, probe.code) else NULL)
+
+
+cdef inline bint passes(const Probe* probe, Code own, Code following) noexcept nogil:
+    if not probe.target.checked:
+        return fits(probe.run, row_of(probe), own, following)
+    cdef u8* checked = probe.target.checked + probe.number // probe.target.group
+    checked[0] = checked[0] or fits(probe.run, row_of(probe), own, following)
+    return checked[0]
+
+
+cdef inline bint fits(const Form* run, const u8* row, Code own, Code following) noexcept nogil:
+    cdef u64 total = run.seed + weighted_sum(row, run.row_bytes - 4, run.weights + CODE_WORDS)
+    total += code_sum(run, own) + code_sum(run, following) * GOLDEN
+    return total >> 32 == load32(row + run.row_bytes - 4)
+
+
+cdef inline u64 code_sum(const Form* run, Code code) noexcept nogil:
+    cdef const u64* weights = run.weights
+    if run.code_bytes == 8:
+        return <u32>code.position * weights[0] + (code.position >> 32) * weights[1]
+    cdef u64 front = swapped(code.position), back = swapped(code.rest)
+    return <u32>front * weights[0] + (front >> 32) * weights[1] + <u32>back * weights[2] + (back >> 32) * weights[3]
+
+
+cdef inline void expect(const Slab* slab, const u8* start, size_t size) noexcept nogil:
+    if slab.cold[0]:
+        page_in(start, size)
+    prefetch(start)
+    prefetch(<void*>(<size_t>start + size - 1))
+
+
+cdef void page_in(const u8* start, size_t size) noexcept nogil:
+    """A hint, which returns at once. At one hint Linux reads no more than the disk's read-ahead."""
+    cdef size_t at = <size_t>start - <size_t>start % PAGE_BYTES, end = <size_t>start + size, step = 128 << 10
+    while at < end:
+        posix_madvise(<void*>at, min(step, end - at), POSIX_MADV_WILLNEED)
+        at += step
+
+
+# Runs that are fetched
+
+
+cdef class Pages(Run):
+    """`buckets` has the segment and the number of each of its 2**bits buckets, and each of those has `pages` pages."""
+
+    def __init__(self, size_t code_bytes, size_t value_bytes, u64 seed, pages, list buckets):
+        begin(self, PAGES, code_bytes, value_bytes)
+        keep_buckets(self, buckets)
+        if not 0 < pages * len(buckets) <= 2**32:
+            raise LayerError(f"a bucket cannot have {pages} pages")
+        self.form.seed, self.form.pages, self.form.pages_per_bucket = seed, pages * len(buckets), pages
+
+    def records_end(self, page, u64 number):
+        """Check a page, and tell where its records end."""
+        return records_in(&self.form, page, number) * (self.form.code_bytes + self.form.value_bytes)
+
+
+cdef class Rows(Run):
+    """A record of the store for each code, without checks. `buckets` is as for pages."""
+
+    def __init__(self, size_t code_bytes, size_t value_bytes, list buckets):
+        begin(self, ROWS, code_bytes, value_bytes)
+        keep_buckets(self, buckets)
+
+
+cdef int keep_buckets(Run run, list buckets) except -1:
+    run.kept.append(buckets)
+    run.form.buckets, run.form.bits = <PyObject*>buckets, max(0, len(buckets).bit_length() - 1)
+    return 0
+
+
+cdef Code stored_key(const Probe* probe) noexcept nogil:
+    """Under which the store has the probe's record. It ascends with the code."""
+    if probe.run.layout == ROWS:
+        return probe.code
+    return Code((probe.code.position >> 32) * probe.run.pages >> 32, 0)
+
+
+cdef size_t bucket_of(const Probe* probe) noexcept nogil:
+    if probe.run.layout == ROWS:
+        return probe.code.position >> 1 >> (63 - probe.run.bits)
+    return stored_key(probe).position // probe.run.pages_per_bucket
+
+
+cdef int read_reply(const Probe* probes, size_t count, reply) except -1:
+    """Answer the probes of one run that have the same stored key."""
+    cdef const Form* run = probes.run
+    cdef const Probe* probe
+    cdef const u8* record
+    cdef size_t records, record_bytes = run.code_bytes + run.value_bytes
+    if run.layout == ROWS:
+        record = value_in(run, reply, probes.code) if reply else NULL
+        for probe in probes[:count]:
+            arrive(probe, record)
+        return 0
+    records = records_in(run, reply, stored_key(probes).position)
+    cdef const u8* page = <bytes>reply
+    for probe in probes[:count]:
+        record = page + record_bytes * last_not_above(page, records, record_bytes, run.code_bytes, probe.code)
+        arrive(probe, record + run.code_bytes if records and same(code_at(record, run.code_bytes), probe.code) else NULL)
+    return 0
+
+
+cdef const u8* value_in(const Form* run, bytes reply, Code code) except NULL:
+    """A string key follows its value."""
+    cdef size_t size = len(reply)
+    if size < run.value_bytes or size > run.value_bytes and run.code_bytes == 8:
+        raise LayerError(f"a record does not have the {run.value_bytes} bytes of a row")
+    if run.code_bytes == 16:
+        digest = <bytes?>xxh3_128_digest(reply[run.value_bytes :])
+        if not same(code_at(digest, 16), code):
+            raise LayerError("a record holds another key than it is stored under")
+    return reply
+
+
+cdef Py_ssize_t records_in(const Form* run, bytes page, u64 number) except -1:
+    """Check a page, and count its records."""
+    if not page:
+        raise LayerError("a page is missing")
+    cdef const u8* data = page
+    cdef size_t size = len(page), record_bytes = run.code_bytes + run.value_bytes, count
+    cdef size_t after = TRAILER_BYTES + 4 * (run.code_bytes == 16)  # Where keys are strings, the count comes first.
+    if size >= after and load32(data + size - TRAILER_BYTES) == <u32>(run.seed + number + size):
+        count = load32(data + size - after) if run.code_bytes == 16 else (size - after) // record_bytes
+        if count * record_bytes <= size - after and crc32c(CRC_RESIDUE, data, size) == CRC_RESIDUE:
+            return count
+    raise LayerError("a page does not fit its checksum")
+
+
+# Hot rows. They alone change, so a lookup that uses any keeps the GIL.
+
+
+cdef struct Slot:  # Its value follows it.
+    u8[16] code
+    u8 score  # It is 0 while the slot is empty.
+    u8 found
+
+
+cdef class HotRows:
+    """Each code has one slot. A hit adds to the slot's score and a miss takes from it, until the miss moves in."""
+
+    cdef Slots slots
+
+    def __cinit__(self, size_t value_bytes, size_t room):
+        self.slots.value_bytes, self.slots.slot_bytes = value_bytes, sizeof(Slot) + value_bytes
+        self.resize(room)
+
+    def __dealloc__(self):
+        PyMem_Free(self.slots.data)
+
+    @property
+    def nbytes(self):
+        return self.slots.count * self.slots.slot_bytes
+
+    def resize(self, size_t room):
+        """Take up to so many bytes. Most rows stay where they are."""
+        cdef size_t count = room // self.slots.slot_bytes, slot
+        cdef u8* data = <u8*>PyMem_Realloc(self.slots.data, count * self.slots.slot_bytes)
+        if not data:
+            raise MemoryError
+        for slot in range(self.slots.count, count):
+            (<Slot*>(data + slot * self.slots.slot_bytes)).score = 0
+        self.slots.data, self.slots.count, self.slots.half = data, count, (<object>1 << (<object>count).bit_length()) >> 1
+
+
+cdef class Cached(Run):
+    """A run, with hot rows in front of it."""
+
+    def __cinit__(self, Run run not None, HotRows hot not None):
+        if hot.slots.value_bytes != run.form.value_bytes:
+            raise ValueError("the hot rows are of another size")
+        self.form, self.guards, self.kept = run.form, run.guards, [run, hot]
+        self.form.hot = &hot.slots
+
+
+cdef inline Slot* slot_for(const Slots* slots, Code code) noexcept nogil:
+    """By linear hashing, so that a resize moves only as many rows as it adds or removes slots."""
+    cdef size_t slot = mix(code.position) & (2 * slots.half - 1)
+    return <Slot*>(slots.data + (slot if slot < slots.count else slot - slots.half) * slots.slot_bytes)
+
+
+cdef bint recall(const Probe* probe) noexcept nogil:
+    """Settle the probe if its run's hot rows know its code."""
+    if not probe.run.hot.count:
+        return False
+    cdef Slot* slot = slot_for(probe.run.hot, probe.code)
+    if not (slot.score and same(Code(load64(slot.code), load64(slot.code + 8)), probe.code)):
+        return False
+    slot.score += slot.score < TOP_SCORE
+    settle(probe, <u8*>(slot + 1) if slot.found else NULL)
+    return True
+
+
+cdef void offer(Slots* slots, Code code, const u8* value) noexcept nogil:
+    if not slots.count:
+        return
+    cdef Slot* slot = slot_for(slots, code)
+    if slot.score > 1:
+        slot.score -= not same(Code(load64(slot.code), load64(slot.code + 8)), code)
+        return
+    memcpy(slot.code, &code, 16)
+    slot.score, slot.found = 1, value != NULL
+    if value:
+        memcpy(slot + 1, value, slots.value_bytes)
