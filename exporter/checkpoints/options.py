@@ -1,11 +1,47 @@
 """What users can tell the readers. Each field is a keyword of `export` and a flag of the command line."""
 
-from collections.abc import Mapping, Sequence
+import os
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from xxhash import xxh3_128_hexdigest
+
 from kvexport.errors import OptionError
 from kvexport.rules import Rule, RuleSpec, as_list, stated
+
+GIVEN = "ids from Python"
+
+
+class GivenIds(str):
+    """Ids that a program holds. As text, and in a worker, which does not read ids, this is only their digest."""
+
+    ids: Any  # A NumPy array of numbers, a list or a dict.
+
+    @classmethod
+    def of(cls, ids: Any) -> "GivenIds":
+        import numpy as np  # --help does without it.
+
+        def plain(value: Any) -> Any:
+            return value.item() if isinstance(value, np.generic) else value
+
+        if isinstance(ids, Mapping):
+            ids = {plain(key): plain(row) for key, row in ids.items()}
+        elif hasattr(ids, "iloc") and ids.ndim == 1:  # A pandas Series, whose index may hold the ids or the rows.
+            ids = [{"": plain(label), "0": plain(value)} for label, value in ids.items()]
+        elif hasattr(ids, "__array__") and (array := np.asarray(ids)).dtype.kind in "iuf":
+            ids = array.astype(array.dtype.newbyteorder("="))
+        elif isinstance(ids, Iterable) and not isinstance(ids, set | frozenset | bytes):
+            ids = list(map(plain, np.asarray(ids).tolist() if hasattr(ids, "__array__") else ids))
+        else:
+            raise OptionError(f"keys takes a path, or ids as an array, a list or a dict, not {type(ids).__name__}")
+        given = cls(f"{GIVEN} ({xxh3_128_hexdigest(pickle.dumps(ids))})")
+        given.ids = ids
+        return given
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)
 
 
 def option(help: str, metavar: str, parse: type = str, *, repeat: bool = False) -> Any:
@@ -22,6 +58,7 @@ class ReadOptions:
     keys: RuleSpec = option("A matrix's ids: a tensor, a file, or FILE:COLUMN.", "GLOB=SOURCE", repeat=True)
     by_row: RuleSpec = option("This matrix is looked up by row number, whatever lies beside it.", "GLOB", repeat=True)
     as_saved: RuleSpec = option("Serve this tensor as it was saved, whatever lies beside it.", "GLOB", repeat=True)
+    first_row: RuleSpec = per_table("The row that the first of a list of ids names. [default: 0]", "N")
     unknown_row: RuleSpec = per_table("The row that an id outside the vocabulary gives on request.", "N")
     partition_strategy: RuleSpec = per_table("How TF1 spread ids over a table's partitions.", "div|mod")
     empty_key: RuleSpec = per_table("A DenseHashTable's empty key.", "KEY")
@@ -43,10 +80,18 @@ class ReadOptions:
     ini: str | None = option("NNTrainer: the description of the .bin file that is exported.", "FILE")
     shared_weights: str | None = option("NNTrainer: the sharing layer at which weights were saved.", "first|last")
 
+    def __post_init__(self) -> None:
+        if isinstance(self.keys, Mapping):
+            vars(self)["keys"] = {
+                glob: os.fspath(ids) if isinstance(ids, str | os.PathLike) else GivenIds.of(ids)
+                for glob, ids in self.keys.items()
+            }
+        getattr(super(), "__post_init__", lambda: None)()  # That of the options which these are joined with.
+
     def key_rules(self) -> list[Rule]:
         """Unlike other options, this one is cut at its first `=`, since paths and URLs hold more."""
         if isinstance(self.keys, Mapping):
-            pairs = [(glob, str(source)) for glob, source in self.keys.items()]
+            pairs = list(self.keys.items())
         else:
             pairs = [text.partition("=")[::2] for text in as_list(self.keys)]
         if not all(glob and source and "://" not in glob for glob, source in pairs):

@@ -20,14 +20,15 @@ from types import ModuleType
 from typing import Any
 
 from kvexport.checkpoints.checkpoint import Block, Checkpoint, SavedEntry, Stream
+from kvexport.checkpoints.columns.text import UNMARKED
 from kvexport.checkpoints.files import Location
+from kvexport.checkpoints.judges import interpret
 from kvexport.checkpoints.options import ReadOptions
-from kvexport.checkpoints.torchrec.tables import interpret
 from kvexport.checkpoints.unread import why_only_a_pointer, why_unread
-from kvexport.checkpoints.vectors.text import UNMARKED
 from kvexport.checkpoints.vocabularies.hints import hints
 from kvexport.checkpoints.vocabularies.stated import apply_keys, apply_unknown_rows, stated_files
 from kvexport.errors import CheckpointError, OptionError
+from kvexport.findings import note
 
 # Tried in this order: formats with a signature come before those that are known by their look.
 READERS = {
@@ -47,8 +48,8 @@ READERS = {
     "arrow": "vectors.arrow",
     "word2vec-binary": "vectors.word2vec_binary",
     "json": "vectors.json",
-    "word2vec": "vectors.word2vec",
     "csv": "vectors.csv",
+    "word2vec": "vectors.csv",
 }
 TEXT = {"json", "word2vec", "csv"}
 # A vocabulary, a log or training data beside a checkpoint can look like one of these.
@@ -72,15 +73,15 @@ def open_checkpoint(source: str | os.PathLike[str], options: ReadOptions, *, wit
             )
         checkpoint = _read(location, format, options)
         if format in STATE_DICTS:
-            checkpoint = interpret(checkpoint, location, options)
+            interpret(checkpoint, options)
         elif options.quantised:
-            checkpoint.warnings.append(f"--quantised does not apply to the {format} format")
+            checkpoint.findings.append(note(f"--quantised does not apply to the {format} format"))
     checkpoint.entries = _guarded_entries(checkpoint.entries, location)
     if with_ids:
         with _blaming(location):
             apply_keys(checkpoint, [location, Location.parse(source)], options)
             apply_unknown_rows(checkpoint, options)
-            checkpoint.warnings += hints(checkpoint, location)
+            checkpoint.findings += list(hints(checkpoint, location, options))
     checkpoint.key_maps = [
         replace(key_map, vocabulary=key_map.vocabulary and _guarded(key_map.vocabulary, location))
         for key_map in checkpoint.key_maps

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import re
 
+from kvexport.checkpoints.columns.compression import compression_of, decompressed_head, why_unopenable
+from kvexport.checkpoints.columns.sheet import is_key_name
+from kvexport.checkpoints.columns.text import TextFile
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.spans import member_names
-from kvexport.checkpoints.vectors.column import is_key_name
-from kvexport.checkpoints.vectors.compression import compression_of, decompressed_head, why_unopenable
-from kvexport.checkpoints.vectors.json_records import NO_VECTORS, JsonFile
 
+NO_VECTORS = (
+    'is JSON, but not of vectors as kvexport reads them: {"id": 7, "vector": [...]} on each line or in an array, '
+    '{"7": [...], ...}, or {"ids": [...], "vectors": [[...], ...]}. A list for each column of values is not read: '
+    'from pandas, write it with to_json(orient="records", lines=True), with the ids in a column'
+)
 _LFS = b"version https://git-lfs"
 _TO_WORD2VEC = "save_word2vec_format('vectors.bin', binary=True)"
 _ORBAX_FILES = {"_CHECKPOINT_METADATA", "manifest.ocdbt", "_sharding", "_METADATA"}
@@ -57,7 +62,7 @@ def why_unread(source: Location, options: ReadOptions) -> str | None:
     if reason := why_only_a_pointer(source):
         return reason
     if not source.is_dir():
-        return _why_file_unread(source) or _why_text_unread(JsonFile(source, options.encoding))
+        return _why_file_unread(source) or _why_text_unread(TextFile(source, options.encoding))
     children = source.children()[:_MAX_CHILDREN]
     reasons = ((child, _why_folder_unread(child) if child.is_dir() else _why_file_unread(child)) for child in children)
     inside = (f"holds {child.name}, which {reason}" for child, reason in reasons if reason)
@@ -92,7 +97,7 @@ def _why_file_unread(file: Location) -> str | None:
     return next((reason for start, reason in _SIGNATURES.items() if re.match(start, head, re.DOTALL)), None)
 
 
-def _why_text_unread(text: JsonFile) -> str | None:
+def _why_text_unread(text: TextFile) -> str | None:
     if text.looks_like_json:
         return "holds NaN or Infinity, which JSON lacks" if re.search(r"NaN|Infinity", text.head) else NO_VECTORS
     lines = [line for line in text.sample if line.strip()]

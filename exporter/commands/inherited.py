@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import posixpath
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
 from kvexport.checkpoints.files import URL, Location
+from kvexport.checkpoints.options import GIVEN, GivenIds
 from kvexport.checkpoints.registry import open_checkpoint
-from kvexport.checkpoints.vocabularies.sources import directory_of, files_named
-from kvexport.checkpoints.vocabularies.tensors import tensor_named
+from kvexport.checkpoints.vocabularies.sources import directory_of, files_named, saved_in
 from kvexport.commands.source import Source
 from kvexport.errors import CheckpointError
 from kvexport.options import ExportOptions, deciding_content, flag
 
-_BESIDE = "keys_beside"  # The sources of --keys that lay in the checkpoint's directory, relative to it.
+_BESIDE = "keys_beside"  # The sources of --keys that lay in or above the checkpoint's directory, relative to it.
 _CUT = " (without its credentials)"
 
 
@@ -23,40 +25,58 @@ def recorded(source: Source) -> dict[str, Any]:
     """Files of ids are recorded by their whole paths, since the next export may run in another directory."""
     options, home = deciding_content(source.options), directory_of(source.location)
     for glob, text in dict(options.get("keys", {})).items():
-        files = [] if tensor_named(source.checkpoint.entries, text) else files_named(text, [home])
+        text = GIVEN if isinstance(text, GivenIds) else text
+        files = [] if text == GIVEN or saved_in(source.checkpoint, text) else files_named(text, [home])
         for file, selector in files[:1]:
-            column, path = "" if selector is None else f":{selector}", PurePosixPath(str(file))
+            column = "" if selector is None else f":{selector}"
             text = file.path + column
-            if path.is_relative_to(str(home)):
-                options.setdefault(_BESIDE, {})[glob] = f"{path.relative_to(str(home))}{column}"
+            if _lies_in(file, home) or (home.is_local and _lies_in(home, file.parent)):
+                options.setdefault(_BESIDE, {})[glob] = posixpath.relpath(str(file), str(home)) + column
         options["keys"][glob] = _without_credentials(text)
     if "ini" in options:
         options["ini"] = _without_credentials(options["ini"])
     return options
 
 
-def inherited(given: ExportOptions, earlier: Mapping[str, Any], path: str, *, strict: bool = False) -> ExportOptions:
-    """Fills in the options that were not given, for the checkpoint at `path`.
-
-    Ids that lay beside the earlier checkpoint are taken from beside this one, since they may have changed with it.
-    If it has none, the earlier file serves, unless the caller is `strict`.
-    """
+def inherited(given: ExportOptions, earlier: Mapping[str, Any], path: str, *, strict: bool = True) -> ExportOptions:
+    """Fills in the options that were not given, for the checkpoint at `path`."""
     options = given.inheriting(earlier)
-    if given.keys is None and _BESIDE in earlier:
-        keys, home = dict(earlier["keys"]), directory_of(Location.parse(path))
-        for glob, relative in earlier[_BESIDE].items():
-            beside = f"{home.path}/{relative}" if home.is_local else (home / relative).path
-            if files_named(beside, []):
-                keys[glob] = beside
-            elif strict:
-                raise CheckpointError(f"{home} lacks the ids {relative!r} that the last checkpoint had; pass --keys")
-        options = replace(options, keys=keys)
-    for name, text in [("ini", options.ini), *(("keys", rule.value) for rule in options.key_rules())]:
-        if text and text.endswith(_CUT):
-            raise CheckpointError(f"{flag(name)} was {text}, which are never stored; pass {flag(name)} again")
-    if given.keys is None and options.keys and open_checkpoint(path, options, with_ids=False).has_restored_maps:
-        return replace(options, keys=None, unknown_row=given.unknown_row)  # Deltas may have changed the ids since.
-    return options
+    _require_usable("ini", options.ini)
+    if given.keys is not None or not options.keys:
+        return replace(options, first_row=given.first_row)  # It belongs to the earlier ids.
+    if open_checkpoint(path, options, with_ids=False).has_restored_maps:  # Deltas may have changed the ids since.
+        return replace(options, keys=None, first_row=given.first_row, unknown_row=given.unknown_row)
+    home, beside = directory_of(Location.parse(path)), earlier.get(_BESIDE, {})
+    keys = {glob: _own_ids(home, text, beside.get(glob)) for glob, text in earlier["keys"].items()}
+    files = {file.location for text in keys.values() for file in files_named(text, [])[:1]}
+    for file in (file for file in files if file.is_local):
+        for other in file.parent.children():
+            if other not in files and re.sub("[0-9]+", "0", other.name) == re.sub("[0-9]+", "0", file.name):
+                raise CheckpointError(
+                    f"the last export took its ids from {file}, but there is {other.name}; pass --keys"
+                )
+    return replace(options, keys=keys)
+
+
+def _own_ids(home: Location, earlier: str, relative: str | None) -> str:
+    """Ids that lay beside the earlier checkpoint must lie beside this one, since they may have changed with it."""
+    is_above = relative and relative.startswith("../")
+    if relative is None or (is_above and any(_lies_in(home, file.parent) for file, _ in files_named(earlier, []))):
+        _require_usable("keys", earlier)
+        return earlier
+    beside = f"{home.path}/{relative}" if home.is_local else (home / relative).path
+    if not files_named(beside, []):
+        raise CheckpointError(f"{home} lacks the ids {relative!r} that the last checkpoint had; pass --keys")
+    return beside
+
+
+def _lies_in(place: Location, folder: Location) -> bool:
+    return PurePosixPath(str(place)).is_relative_to(str(folder))
+
+
+def _require_usable(name: str, text: str | None) -> None:
+    if text and (text == GIVEN or text.endswith(_CUT)):
+        raise CheckpointError(f"{flag(name)} was {text}, which are never stored; pass {flag(name)} again")
 
 
 def inherited_note(given: ExportOptions, options: ExportOptions, version: int) -> list[str]:

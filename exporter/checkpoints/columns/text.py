@@ -16,11 +16,11 @@ from kvexport.checkpoints.files import Location
 from kvexport.errors import CheckpointError, OptionError
 
 MAX_LINE = 4 << 20  # Characters.
-BLOCK_CHARACTERS = 2 << 20
+BLOCK_CHARACTERS = 1 << 20
 SAMPLE_LINES = 2000  # NumPy prints a row over hundreds of lines.
 SAMPLE_CHARACTERS = 256 << 10
 UNMARKED = "If it is UTF-16 or UTF-32 text without a byte-order mark, pass --encoding, such as utf-16-le"
-CONTROL = re.compile(r"[\x00\x02-\x08\x0e-\x19]")  # Hive parts its cells with Ctrl-A.
+CONTROL = re.compile(r"[\x00\x03-\x08\x0e-\x19]")  # Hive parts its cells with Ctrl-A, and a list with Ctrl-B.
 _MARKS = {  # UTF-32's marks begin like UTF-16's, so they come first.
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
@@ -71,6 +71,10 @@ class TextFile:
         """The first characters, to judge the file by; none if this is not text."""
         head = decompressed_head(self.file, 1024).decode(self.encoding, "replace")
         return "" if len(CONTROL.findall(head)) > len(head) / 100 else head
+
+    @property
+    def looks_like_json(self) -> bool:
+        return re.match(r'\s*(?:\{\s*"|\[\s*[-0-9"{\[])', self.head) is not None
 
     @cached_property
     def sample(self) -> list[str]:

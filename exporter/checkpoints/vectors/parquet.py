@@ -1,38 +1,38 @@
-"""Parquet files, and directories of them as Spark writes. This module finds the files; it needs no pyarrow."""
+"""Parquet files, and directories of them as Spark writes."""
 
 from __future__ import annotations
 
-from importlib.util import find_spec
+from collections.abc import Sequence
 
-from kvexport.checkpoints.checkpoint import Checkpoint
+from kvexport.checkpoints.checkpoint import Checkpoint, SavedEntry
+from kvexport.checkpoints.columns.parts import Dataset, Joined, datasets_in, files_of, is_parquet
+from kvexport.checkpoints.entries import checkpoint_of, or_unreadable
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
-from kvexport.checkpoints.vectors.parts import datasets_in, files_of
 from kvexport.errors import CheckpointError
+from kvexport.findings import Finding
 
 
 def recognise(source: Location) -> bool:
-    return any(map(_has_magic, files_of(datasets_in(source, _is_part))))
+    return any(file.head(4) == b"PAR1" for file in files_of(datasets_in(source, is_parquet)))
 
 
 def read(source: Location, options: ReadOptions) -> Checkpoint:
-    if find_spec("pyarrow") is None:
-        raise CheckpointError(f"{source}: reading Parquet needs pyarrow; run: pip install 'kvexport[parquet]'")
-    from kvexport.checkpoints.vectors.arrow_table import read_table
-    from kvexport.checkpoints.vectors.parquet_file import open_part
+    return read_typed("Parquet", source, datasets_in(source, is_parquet), options)
 
-    datasets = datasets_in(source, _is_part)
+
+def read_typed(format: str, source: Location, datasets: Sequence[Dataset], options: ReadOptions) -> Checkpoint:
+    from kvexport.checkpoints.columns.arrow import Arrow  # Late, so that other formats do not pay for pyarrow.
+    from kvexport.checkpoints.vectors.table import read_table
+
+    def table(dataset: Dataset) -> SavedEntry:
+        model = Arrow(dataset.largest.file, format == "Parquet")
+        return read_table(dataset.name, Joined(dataset, model, model.like), options, findings)
+
     if not datasets:
-        raise CheckpointError(f"{source} holds no Parquet files")
-    warnings: list[str] = []
-    entries = [read_table(dataset, open_part, options, warnings) for dataset in datasets]
-    return Checkpoint("Parquet", entries, files_of(datasets), warnings=warnings)
-
-
-def _is_part(file: Location) -> bool:
-    """One that is empty or damaged is known by its name, so that its rows do not just go missing."""
-    return file.name.endswith((".parquet", ".parq", ".pq")) or _has_magic(file)
-
-
-def _has_magic(file: Location) -> bool:
-    return file.head(4) == b"PAR1"
+        raise CheckpointError(f"{source} holds no {format} files")
+    findings: list[Finding] = []
+    tables = [or_unreadable(one.name, False, table, one) if len(datasets) > 1 else table(one) for one in datasets]
+    checkpoint = checkpoint_of(format, tables, files_of(datasets))
+    checkpoint.findings += findings
+    return checkpoint

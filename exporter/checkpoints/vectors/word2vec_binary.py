@@ -10,15 +10,17 @@ from typing import BinaryIO
 import numpy as np
 
 from kvexport.checkpoints.checkpoint import BLOCK_BYTES, Checkpoint, KeyedRows, Stream, Table
+from kvexport.checkpoints.columns.compression import compression_of, decompressed_head, open_decompressed
+from kvexport.checkpoints.columns.parts import table_name
+from kvexport.checkpoints.columns.sheet import batched
+from kvexport.checkpoints.columns.text import CONTROL, TextFile
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
-from kvexport.checkpoints.vectors.compression import compression_of, decompressed_head, open_decompressed
-from kvexport.checkpoints.vectors.keys import KeyParser, stated_key_type
-from kvexport.checkpoints.vectors.text import CONTROL, TextFile, table_name
-from kvexport.checkpoints.vectors.word_layout import HEADER
+from kvexport.dtypes import KeyType
 from kvexport.errors import CheckpointError
 
 MAX_WORD = 1 << 16  # Bytes.
+_HEADER = re.compile(r"[ \t]*([0-9]{1,12})[ \t]+([1-9][0-9]{0,5})[ \t\r]*")
 _FLOAT = np.dtype("<f4")
 _NOT_IN_WORDS = re.compile(rb"[\x00-\x08\n\x0e-\x19]")
 _MORE_OF_WORD = re.compile(rb"[^\x00-\x20]{1,64} ")
@@ -30,34 +32,33 @@ def recognise(source: Location) -> bool:
     header, _, body = decompressed_head(source, 4096).decode(errors="replace").partition("\n")
     lines = [line for line in body.split("\n") if line.strip()]
     textual = sum(bool(_TEXT_VALUES.search(line)) for line in lines) * 2 >= len(lines)
-    return bool(HEADER.fullmatch(header)) and not textual and bool("\ufffd" in body or CONTROL.search(body))
+    return bool(_HEADER.fullmatch(header)) and not textual and bool("\ufffd" in body or CONTROL.search(body))
 
 
 def read(source: Location, options: ReadOptions) -> Checkpoint:
-    header = HEADER.fullmatch(decompressed_head(source, 64).partition(b"\n")[0].decode("latin-1"))
+    from kvexport.checkpoints.columns.keys import stated_key_type  # Late, as it needs pyarrow.
+
+    header = _HEADER.fullmatch(decompressed_head(source, 64).partition(b"\n")[0].decode("latin-1"))
     if header is None:
         raise CheckpointError(f"{source} does not begin with word2vec's line of two numbers, rows and width")
     rows, dim, name = int(header[1]), int(header[2]), table_name(source)
     if not compression_of(source):
         source.require(header.end(), rows * (dim * _FLOAT.itemsize + 1), f"{rows} vectors of {dim} values")
-    keys = KeyParser(TextFile(source, options.encoding), stated_key_type(options, name) or "string")
-    stream = Stream(rows, partial(_blocks, source, rows, dim, keys), keep="first")
-    table = Table(name, np.dtype(np.float32), dim, keys.key_type, [stream])
-    return Checkpoint("word vectors (binary)", [table], [source])
+    key_type = stated_key_type(options, name) or "string"
+    stream = Stream(rows, partial(_blocks, TextFile(source, options.encoding), rows, dim, key_type), keep="first")
+    return Checkpoint("word vectors (binary)", [Table(name, np.dtype(np.float32), dim, key_type, [stream])], [source])
 
 
-def _blocks(source: Location, rows: int, dim: int, keys: KeyParser) -> Iterator[KeyedRows]:
-    words, vectors, size = [], bytearray(), 0
-    with open_decompressed(source) as data:
+def _blocks(text: TextFile, rows: int, dim: int, key_type: KeyType) -> Iterator[KeyedRows]:
+    from kvexport.checkpoints.columns.keys import words_as_keys
+
+    width = dim * _FLOAT.itemsize
+    with open_decompressed(text.file) as data:
         data.readline()
-        for row, (written, vector) in enumerate(_records(source, data, rows, dim * _FLOAT.itemsize), 1):
-            words.append(keys.parse(_word(written, row, keys.text), row + 1))
-            vectors += vector
-            size += len(written) + len(vector) + 64
-            if size > BLOCK_BYTES or row == rows:
-                values = np.frombuffer(vectors, _FLOAT).astype(np.float32, copy=False)
-                yield KeyedRows(np.array(words, keys.dtype), values.reshape(-1, dim))
-                words, vectors, size = [], bytearray(), 0
+        for batch in batched(enumerate(_records(text.file, data, rows, width), 1), BLOCK_BYTES // (width + 256) + 1):
+            words = [_word(written, row, text) for row, (written, _) in batch]
+            values = np.frombuffer(b"".join(vector for _, (_, vector) in batch), _FLOAT).astype(np.float32)
+            yield KeyedRows(words_as_keys(words, str(text.file), key_type), values.reshape(-1, dim))
 
 
 def _word(written: bytes, row: int, text: TextFile) -> str:
@@ -67,7 +68,7 @@ def _word(written: bytes, row: int, text: TextFile) -> str:
             "word holds a space, which this format cannot mark; save the vectors as text"
         )
     try:
-        return written.decode(text.encoding, text.errors)
+        return written.decode(text.encoding)
     except UnicodeDecodeError as error:
         raise text.undecodable(f"{text.file}: word {row}", error) from error
 

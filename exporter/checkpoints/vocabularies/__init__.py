@@ -1,5 +1,5 @@
 """Vocabularies: the ids that name a matrix's rows.
 
-stated applies --keys and --unknown-row. sources finds what --keys names, and lines, json, columns and tensors each
-read it as ids. hints notices ids that nobody named, and layers names the maps that a model's own layers make.
+`stated` applies --keys, and `hints` notices ids that nobody named. `sources` finds what --keys names, `opening` gives
+its `readings`, and the one that fits the matrix is taken.
 """

@@ -1,123 +1,159 @@
-"""Warnings for a matrix that would be served by row number, though its ids seem to lie beside it."""
+"""Notices ids that lie beside a matrix which would be served by row number. They are known by content and count."""
 
 from __future__ import annotations
 
 import re
-import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
-from kvexport.checkpoints.checkpoint import Checkpoint, EntryWarning, Tensor
+from kvexport.checkpoints.checkpoint import Checkpoint, Tensor
+from kvexport.checkpoints.columns.syntax import is_whole
 from kvexport.checkpoints.files import Location
-from kvexport.checkpoints.vocabularies.ids import Ids, Vocabulary
-from kvexport.checkpoints.vocabularies.sources import IdFile, directory_of
+from kvexport.checkpoints.options import ReadOptions
+from kvexport.checkpoints.vocabularies.sources import IdFile, Saved, directory_of
 from kvexport.checkpoints.vocabularies.stated import matrices_of
-from kvexport.checkpoints.vocabularies.tensors import could_be_ids, ids_in_tensor
-from kvexport.dtypes import STRING, is_float
-from kvexport.errors import CheckpointError
+from kvexport.dtypes import is_float
+from kvexport.errors import CheckpointError, UnreachableError
+from kvexport.findings import Finding, note, refusal, to_paste
+from kvexport.rules import as_list, matches
 
-ID_WORD = re.compile(
-    r"(user|item|movie|product|node|doc|u|i)?ids?|idx|keys|vocab\w*|tokenizer|tokens|words|skus?|names|users|items|"
-    r"entities|nodes|metadata|mapping|[si]to[si]|arr"
+if TYPE_CHECKING:
+    from kvexport.checkpoints.vocabularies.reading import Reading
+
+MAX_DEPTH = 3
+MAX_LISTED = 2000  # Files and folders.
+MAX_FILES = 64  # That are opened.
+MAX_BYTES_PER_ID = 2048
+# Integers that happen not to repeat, but that their name says are something else.
+NOT_IDS = re.compile(
+    r"pos|positions?|segments?|counts?|cnt|freqs?|frequency|frequencies|popularity|clicks|views|degrees?|steps?|epochs?"
+    r"|iter(ation)?s?|times?|timestamps?|sizes?|shape|dims?|lengths?|lens?|offsets?|indptr|seeds?|rng|random|perm"
+    r"|permutation|milestones|ranks?|config|args|hparams|special|added|sorted|remapped|input|optimizer|scheduler"
 )
-OTHER_WORD = re.compile(r"pos|positions?|type|segment|counts?|freqs?|bias|config|special|added|sorted|remapped|input")
-SUFFIXES = (".txt", ".json", ".csv", ".tsv", ".npy", ".parquet", ".vocab")
-MAX_FILES = 16
-MAX_READ_BYTES = 4 << 20  # A larger file is judged by its name and size.
-BYTES_PER_ID = range(2, 200)
-SAMPLE_IDS = 1024
+_PLAIN_WORDS = {"weight", "weights", "emb", "embedding", "embeddings", "model", "module", "state", "dict", "id", "ids"}
+_NOT_TEXT = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".h5", ".keras", ".pb", ".mdb", ".sst", ".py", ".md")
 
 
 class Candidate(NamedTuple):
     source: str  # As --keys takes it.
     name: str
-    rows: range  # The heights of the matrices that it may belong to.
+    size: int
+    are_numbers: bool  # A caller's id could then be taken for a row number.
+    is_tokenizer: bool
+
+    def fits(self, height: int) -> bool:
+        """A few rows may be reserved, and a tokenizer's matrix may be rounded up."""
+        return 0 <= height - self.size <= max(1, min(4, height // 4), self.is_tokenizer * height // 20)
 
 
-def hints(checkpoint: Checkpoint, source: Location) -> Iterator[str]:
-    mapped = {key_map.matrix for key_map in checkpoint.key_maps}
-    mapped |= {matrix.same_as or name for name, matrix in matrices_of(checkpoint).items() if name in mapped}
-    # A mapping that cannot be followed has its own warning, and its buffers would make a wrong key map.
-    mapped |= {one.entry for one in checkpoint.warnings if isinstance(one, EntryWarning) and one.is_unmapped}
+def hints(checkpoint: Checkpoint, source: Location, options: ReadOptions) -> Iterator[Finding]:
     matrices = [
         matrix
         for matrix in matrices_of(checkpoint).values()
-        if is_float(matrix.dtype) and matrix.shape[0] > 2 and not matrix.refusal and matrix.embedding is not False
-        if not (matrix.optimizer or matrix.same_as or matrix.name in mapped or "bias" in _words(matrix.name))
+        if (is_float(matrix.dtype) or matrix.quantised or matrix.embedding) and matrix.shape[0] > 2
+        if not (matrix.optimizer or matrix.refusal or matrix.embedding is False)
     ]
-    if not matrices:
-        return
-    heights = {matrix.shape[0] for matrix in matrices}
-    used = {key_map.origin for key_map in checkpoint.key_maps}
-    candidates = [*_tensors(checkpoint, heights), *_files(checkpoint, source, max(heights))]
-    for matrix in matrices:
-        fitting = [c for c in candidates if matrix.shape[0] in c.rows and c.name not in used]
-        if fitting := _nearest(fitting, matrix)[:3]:
-            lines = (f"--keys {shlex.quote(f'{matrix.name}={candidate.source}')}" for candidate in fitting)
-            yield EntryWarning.about(
+    keyed = {key_map.matrix for key_map in checkpoint.key_maps}
+    # A mapping that cannot be followed has its own finding, and its buffers would make a wrong key map.
+    settled = keyed | {finding.entry for finding in checkpoint.findings if finding.unless_keyed}
+    settled |= {m.name for m in matrices for glob in as_list(options.by_row) if matches(glob, m.name, m.short_name)}
+    settled |= {matrix.same_as for matrix in matrices if matrix.name in settled}
+    bare = [matrix for matrix in matrices if matrix.name not in settled and not matrix.same_as]
+    candidates = list(_candidates(checkpoint, source, options, {matrix.shape[0] for matrix in bare})) if bare else []
+
+    def is_for(candidate: Candidate, matrix: Tensor) -> bool:
+        """Ids are for the matrices that share a word with them or with a matrix that has them; else for any."""
+        owners = [key_map.matrix for key_map in checkpoint.key_maps if key_map.origin == candidate.name]
+        words = _words(" ".join([candidate.name, *owners])) - _PLAIN_WORDS
+        kin = [m for m in matrices if candidate.fits(m.shape[0]) and words & _words(f"{m.name} {m.short_name}")]
+        return candidate.fits(matrix.shape[0]) and (matrix in kin or not (kin or owners))
+
+    for matrix in bare:
+        words, name = _words(f"{matrix.name} {matrix.short_name}"), matrix.short_name or matrix.name
+        fitting = sorted((c for c in candidates if is_for(c, matrix)), key=lambda c: -len(words & _words(c.name)))
+        if shown := ([candidate for candidate in fitting if candidate.are_numbers] or fitting)[:3]:
+            keys = " or ".join(to_paste("--keys", f"{name}={candidate.source}") for candidate in shown)
+            yield (refusal if shown[0].are_numbers else note)(
+                f"{' or '.join(repr(candidate.name) for candidate in shown)} may hold the ids of {name!r}, which "
+                f"otherwise takes row numbers. To serve it by those ids, pass {keys}; if callers send row numbers, "
+                f"pass {to_paste('--by-row', name)}",
                 matrix.name,
-                f"{matrix.name!r} is served by row number, but {' or '.join(repr(c.name) for c in fitting)} may hold "
-                f"its ids. To serve it by those, pass {' or '.join(lines)}",
+                unless_keyed=True,
             )
 
 
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)]
+def _words(name: str) -> set[str]:
+    return {word.lower().removesuffix("s") for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)} - {"none"}
 
 
-def _is_named_like_ids(name: str) -> bool:
-    words = _words(name)
-    return any(map(ID_WORD.fullmatch, words)) and not any(map(OTHER_WORD.fullmatch, words))
+def _is_named_otherwise(name: str) -> bool:
+    return any(NOT_IDS.fullmatch(word.lower()) for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name))
 
 
-def _nearest(candidates: Sequence[Candidate], matrix: Tensor) -> list[Candidate]:
-    """Those that share the most words with the matrix's name, as `user_ids` does with `user_factors`."""
-    words = set(_words(f"{matrix.name} {matrix.short_name or ''}"))
-    shared = [len(words.intersection(_words(candidate.name))) for candidate in candidates]
-    return [candidate for candidate, count in zip(candidates, shared, strict=True) if count == max(shared)]
+def _candidates(
+    checkpoint: Checkpoint, source: Location, options: ReadOptions, heights: set[int]
+) -> Iterator[Candidate]:
+    def fits(count: int) -> bool:
+        return any(map(Candidate("", "", count, False, False).fits, heights))
+
+    tallest, own = max(heights), set(checkpoint.files)
+    tensors = [one for one in checkpoint.entries if isinstance(one, Tensor) and one.dtype.kind in "iuO"]
+    saved = [one.name for one in tensors if one.shape[1:] in ((), (1,)) and one.shape and fits(one.shape[0])]
+    saved = [name for name in saved if not any(one.optimizer for one in tensors if one.name == name)]
+    saved += [name for name, values in checkpoint.containers.items() if fits(len(values()))]
+    sizes = range(min(heights) // 2, MAX_BYTES_PER_ID * tallest + (1 << 20))
+    others = (file for file in _files_below(directory_of(source)) if file not in own and file.size in sizes)
+    files = list(islice((file for file in others if not file.name.endswith(_NOT_TEXT)), MAX_FILES))
+    if not saved and not files:
+        return
+    from kvexport.checkpoints.vocabularies.opening import readings_of_file, readings_of_saved  # They need pyarrow.
+
+    for name in saved:
+        yield from _judged(name, name, partial(readings_of_saved, checkpoint, Saved(name), tallest), tallest)
+    for file in files:
+        yield from _judged(
+            str(file), file.name, partial(readings_of_file, IdFile(file), options.encoding, tallest), tallest
+        )
 
 
-def _tensors(checkpoint: Checkpoint, heights: set[int]) -> Iterator[Candidate]:
-    for entry in checkpoint.entries:
-        if isinstance(entry, Tensor) and could_be_ids(entry) and entry.shape[0] in heights and not entry.optimizer:
-            is_named = entry.dtype == STRING or _is_named_like_ids(entry.short_name or entry.name)
-            with suppress(CheckpointError):  # Damage is reported if the tensor is exported.
-                if is_named and _starts_like_ids(ids_in_tensor(entry, entry.name)):
-                    yield Candidate(entry.name, entry.name, range(entry.shape[0], entry.shape[0] + 1))
-
-
-def _files(checkpoint: Checkpoint, source: Location, tallest: int) -> Iterator[Candidate]:
-    files: list[Location] = []
-    with suppress(CheckpointError):  # Not every server lists a directory.
-        files = [file for file in directory_of(source).children() if file.name.lower().endswith(SUFFIXES)]
-    read = {*checkpoint.files, *checkpoint.id_files}
-    for file in [file for file in files if _is_named_like_ids(file.name) and file not in read][:MAX_FILES]:
-        with suppress(CheckpointError):  # Then it holds something else.
-            if file.is_file():
-                yield Candidate(str(file), file.name, _heights(file, tallest))
-
-
-def _heights(file: Location, tallest: int) -> range:
-    if file.size > MAX_READ_BYTES:
-        return range(tallest, tallest + (file.size // tallest in BYTES_PER_ID or file.name == "tokenizer.json"))
-    ids = IdFile(file).ids(None)
-    if not _starts_like_ids(ids):
-        return range(0)
-    vocabulary = Vocabulary.of(ids, "string")
-    if vocabulary.count < vocabulary.length // 2:  # Such as settings, or counts by name.
-        return range(0)
-    # A padding row may have no id, and a tokenizer's matrix may be rounded up.
-    spare = vocabulary.length // 20 if ids.is_tokenizer else 1
-    return range(vocabulary.length, vocabulary.length + spare + 1)
-
-
-def _starts_like_ids(ids: Ids) -> bool:
+def _judged(source: str, name: str, read: Callable[[], Sequence[Reading]], tallest: int) -> Iterator[Candidate]:
     """Ids do not repeat, and are not just the row numbers."""
-    for keys, rows in ids.read():
-        sample, numbers = keys[:SAMPLE_IDS].tolist(), rows[:SAMPLE_IDS]
-        are_rows = sample == numbers.tolist() or sample == numbers.astype(np.bytes_).tolist()
-        return len(set(sample)) == len(sample) and not are_rows
-    return False
+    try:
+        readings = [] if _is_named_otherwise(name) else read()
+        maps = [one for one in readings if one.rows and one.trust != "possible" and one.rows.is_whole]
+        for reading in (replace(one, limit=tallest) for one in maps or readings):
+            ids, columns = reading.ids, reading.sheet.columns
+            has_vectors = sum(c.kind == "float" and (c.lettered or c.name[-1:].isdigit()) for c in columns) > 1
+            has_vectors = has_vectors or any(column.kind == "list" for column in columns)
+            has_fractions = ids.kind == "float" and not ids.is_whole
+            if ids.repeats or has_vectors or has_fractions or _is_named_otherwise(reading.selector.partition(":")[0]):
+                continue
+            found, first = reading.extent, next(reading.blocks())[0]
+            if not (
+                found.fault or found.is_identity or found.length > 2 * found.count or len(first.unique()) < len(first)
+            ):
+                are_numbers = sum(is_whole(cell.strip()) for cell in ids.cells) * 2 > len(ids.cells)
+                yield Candidate(source, name, max(found.count, reading.length), are_numbers, reading.is_padded)
+                return
+    except UnreachableError:
+        raise
+    except Exception:  # Any file may lie beside a checkpoint, and one that cannot be read holds something else.
+        return
+
+
+def _files_below(directory: Location) -> Iterator[Location]:
+    """The nearest first."""
+    folders, listed = [(directory, 0)], 0
+    for folder, depth in folders:
+        with suppress(CheckpointError):  # Not every server lists a directory.
+            for child in (child for child in folder.children() if not child.name.startswith(".")):
+                if (listed := listed + 1) > MAX_LISTED:
+                    return
+                if child.is_file():
+                    yield child
+                elif depth < MAX_DEPTH and child.is_dir():
+                    folders.append((child, depth + 1))

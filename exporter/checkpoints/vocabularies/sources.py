@@ -1,25 +1,16 @@
-"""From the SOURCE of --keys to a file, and from a file to the reader of its ids."""
+"""What the SOURCE of --keys names: something in the checkpoint, or a file."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from importlib.util import find_spec
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kvexport.checkpoints import numpy
-from kvexport.checkpoints.checkpoint import BLOCK_BYTES
+from kvexport.checkpoints.checkpoint import BLOCK_BYTES, Checkpoint, Tensor
 from kvexport.checkpoints.files import URL, Location
-from kvexport.checkpoints.vocabularies.columns import ids_in_columns
-from kvexport.checkpoints.vocabularies.csv import ids_in_csv
-from kvexport.checkpoints.vocabularies.ids import Ids
-from kvexport.checkpoints.vocabularies.json import ids_in_json
-from kvexport.checkpoints.vocabularies.lines import ids_in_lines
-from kvexport.checkpoints.vocabularies.tensors import ids_in_numpy
 from kvexport.errors import CheckpointError
-
-NOT_READ = (".pkl", ".pickle", ".pt", ".pth", ".jsonl", ".model", ".gz", ".bz2", ".xz", ".zst", ".xlsx")
+from kvexport.wrappers import unwrapped
 
 
 class IdFile(NamedTuple):
@@ -31,32 +22,24 @@ class IdFile(NamedTuple):
             return [self.location]
         return [child for child in self.location.children() if not child.name.startswith((".", "_"))]
 
-    def ids(self, encoding: str | None) -> Ids:
-        file, selector = self
-        suffix = Path(file.name).suffix.lower()
-        if file.is_dir() or suffix == ".parquet" or file.head(5) == b"PAR1\x15":
-            return self._parquet_ids()
-        if suffix in NOT_READ:
-            raise CheckpointError(f"{file}: ids are not read from {suffix} files; save them as lines or as JSON")
-        if numpy.recognise(file):
-            return ids_in_numpy(file, selector)
-        if suffix == ".json":
-            if selector is not None:
-                raise CheckpointError(f"{file} is JSON, which has no columns; leave out ':{selector}'")
-            return ids_in_json(file)
-        if suffix in (".csv", ".tsv") or selector is not None:
-            return ids_in_csv(file, selector, encoding)
-        return ids_in_lines(file, encoding)
 
-    def _parquet_ids(self) -> Ids:
-        parts = self.files()
-        if self.location.is_dir() and not (parts and all(part.head(4) == b"PAR1" for part in parts)):
-            raise CheckpointError(f"{self.location} is a directory, and not of Parquet parts; name the file of ids")
-        if find_spec("pyarrow") is None:
-            raise CheckpointError(f"{self.location}: reading Parquet needs pyarrow: pip install 'kvexport[parquet]'")
-        from kvexport.checkpoints.vocabularies.parquet import ParquetColumns
+class Saved(NamedTuple):
+    """A tensor, list or dict of the checkpoint itself."""
 
-        return ids_in_columns(ParquetColumns(self.location, parts), self.selector)
+    name: str
+    selector: str | None = None
+
+
+def saved_in(checkpoint: Checkpoint, source: str) -> Saved | None:
+    names = {entry.name: entry.short_name for entry in checkpoint.entries if isinstance(entry, Tensor)}
+    names |= dict.fromkeys(checkpoint.containers)
+    for name, selector in _splits(source, 0):
+        found = [name] if name in names else [n for n, short in names.items() if name in (short, unwrapped(n))]
+        if len(found) > 1:
+            raise CheckpointError(f"--keys: {name!r} could be {found[0]!r} or {found[1]!r}; give the full name")
+        if found:
+            return Saved(found[0], selector)
+    return None
 
 
 def directory_of(checkpoint: Location) -> Location:
@@ -65,9 +48,7 @@ def directory_of(checkpoint: Location) -> Location:
 
 def files_named(source: str, homes: Sequence[Location]) -> list[IdFile]:
     """What FILE or FILE:COLUMN may mean, best first: from the working directory, then from each of `homes`."""
-    last_part = source.rfind("/") + 1
-    cuts = [colon.start() for colon in re.finditer(":", source) if colon.start() > last_part]
-    for path, selector in [(source, None), *((source[:cut], source[cut + 1 :]) for cut in reversed(cuts))]:
+    for path, selector in _splits(source, source.rfind("/") + 1):
         if found := [place for place in _places(path, homes) if place.is_file() or place.is_dir()]:
             return [IdFile(place, selector) for place in dict.fromkeys(found)]
     return []
@@ -83,6 +64,13 @@ def differ(one: IdFile, other: IdFile) -> bool:
         for offset in range(0, a.size, BLOCK_BYTES)
         for size in [min(BLOCK_BYTES, a.size - offset)]
     )
+
+
+def _splits(source: str, after: int) -> Iterator[tuple[str, str | None]]:
+    """Into a name and a selector, the longest name first, since a name may hold colons."""
+    yield source, None
+    for cut in reversed([colon.start() for colon in re.finditer(":", source) if colon.start() > after]):
+        yield source[:cut], source[cut + 1 :]
 
 
 def _places(path: str, homes: Sequence[Location]) -> list[Location]:

@@ -1,19 +1,27 @@
-"""The key maps that the user states, with --keys and --unknown-row, laid over those that a checkpoint records."""
+"""The key maps that the user states, with --keys and its companions, laid over those that a checkpoint records."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
+from typing import TYPE_CHECKING
 
-from kvexport.checkpoints.checkpoint import Checkpoint, EntryWarning, SavedKeyMap, Tensor
+from kvexport.checkpoints.checkpoint import Checkpoint, SavedKeyMap, Table, Tensor
 from kvexport.checkpoints.files import Location
-from kvexport.checkpoints.options import ReadOptions
-from kvexport.checkpoints.vocabularies.ids import Ids, Vocabulary
-from kvexport.checkpoints.vocabularies.sources import IdFile, differ, directory_of, files_named
-from kvexport.checkpoints.vocabularies.tensors import ids_in_tensor, tensor_named
+from kvexport.checkpoints.options import GivenIds, ReadOptions
+from kvexport.checkpoints.vocabularies.sources import IdFile, Saved, differ, directory_of, files_named, saved_in
 from kvexport.errors import CheckpointError, OptionError
+from kvexport.findings import Finding, hold, note, to_paste
 from kvexport.format.fallbacks import FixedRow
-from kvexport.rules import Rule, matches, parse_rules, rule_for
+from kvexport.rules import Rule, RuleSpec, matches, parse_rules, rule_for
+
+if TYPE_CHECKING:
+    from kvexport.checkpoints.vocabularies.reading import Reading
+
+_MOST_PADDING = 1024  # Rows by which a model rounds its vocabulary up, or else a twentieth of them.
+
+IdSource = IdFile | Saved | GivenIds
 
 
 def stated_files(options: ReadOptions, source: Location) -> list[Location]:
@@ -28,38 +36,50 @@ def apply_keys(checkpoint: Checkpoint, sources: Sequence[Location], options: Rea
     rules = options.key_rules()
     if not rules:
         return
+    from kvexport.checkpoints.columns.keys import stated_key_type  # Late, as these need pyarrow.
+    from kvexport.checkpoints.vocabularies import opening, reading
+
+    @cache
+    def readings_of(source: IdSource, height: int) -> list[Reading]:
+        if isinstance(source, IdFile):
+            return opening.readings_of_file(source, options.encoding, height)
+        if isinstance(source, Saved):
+            return opening.readings_of_saved(checkpoint, source, height)
+        return opening.readings_of_given(source, height)
+
     homes = list(dict.fromkeys(map(directory_of, sources)))
     targets = _targets(checkpoint, rules)
-    found = {text: _find(checkpoint, text, homes) for text in dict.fromkeys(text for _, _, text in targets)}
-    vocabularies: dict[IdFile | str, tuple[Vocabulary, str]] = {}
+    first_rows = _row_rules(options.first_row, "--first-row", [(n, m.name, m.short_name) for n, m, _ in targets])
+    vocabularies: dict[object, Table] = {}
     stated = []
     for name, matrix, text in targets:
-        source = found[text]
-        identity = source.name if isinstance(source, Tensor) else source
-        if identity not in vocabularies:
-            vocabularies[identity] = Vocabulary.of(_ids(checkpoint, source, options)), f"--keys {name}"
-        vocabulary, label = vocabularies[identity]
-        _check(vocabulary, matrix, checkpoint.warnings)
-        row = vocabulary.ids.unknown_row
-        origin = source.name if isinstance(source, Tensor) else source.location.name
-        fallback = None if row is None else FixedRow(row)
-        stated.append(SavedKeyMap(name, matrix.name, vocabulary.table(label), fallback, vocabulary.key_type, origin))
-    names = {key_map.name for key_map in stated}
-    kept = [key_map for key_map in checkpoint.key_maps if not names & {key_map.name, key_map.matrix}]
+        source, names = _find(checkpoint, text, homes), (name, matrix.name, matrix.short_name)
+        first_row = int(rule.value) if (rule := rule_for(first_rows, *names)) else None
+        flag = partial(_flag, matrix.short_name or name, text, source)
+        ids = reading.settled(readings_of(source, matrix.shape[0]), matrix, first_row, flag)
+        key_type = stated_key_type(options, *names)
+        if (identity := (source, ids.selector, ids.first_row, key_type)) not in vocabularies:
+            vocabularies[identity] = ids.vocabulary(key_type, checkpoint.findings).table(f"--keys {name}")
+        if isinstance(source, IdFile):
+            checkpoint.id_files = list(dict.fromkeys([*checkpoint.id_files, *source.files(), *ids.added_from]))
+            checkpoint.findings += [doubt._replace(entry=matrix.name) for doubt in ids.sheet.doubts()]
+        checkpoint.findings += [_padding(ids, matrix)] if ids.is_padded and ids.length < matrix.shape[0] else []
+        origin = source.location.name if isinstance(source, IdFile) else getattr(source, "name", "Python")
+        table, fallback = vocabularies[identity], None if ids.unknown_row is None else FixedRow(ids.unknown_row)
+        stated.append(SavedKeyMap(name, matrix.name, table, fallback, table.key_type, origin))
+    taken = {key_map.name for key_map in stated}
+    kept = [key_map for key_map in checkpoint.key_maps if not taken & {key_map.name, key_map.matrix}]
     checkpoint.key_maps = [*kept, *stated]
-    checkpoint.warnings = [
-        warning
-        for warning in checkpoint.warnings
-        if not (isinstance(warning, EntryWarning) and warning.is_unmapped and warning.entry in names)
-    ]
 
 
 def apply_unknown_rows(checkpoint: Checkpoint, options: ReadOptions) -> None:
-    rules = parse_rules(options.unknown_row, "--unknown-row")
     matrices = matrices_of(checkpoint)
 
     def names(key_map: SavedKeyMap) -> tuple[str | None, ...]:
         return key_map.name, key_map.matrix, matrices[key_map.matrix].short_name
+
+    listed = [names(key_map) for key_map in checkpoint.key_maps if key_map.vocabulary]
+    rules = _row_rules(options.unknown_row, "--unknown-row", listed)
 
     def with_row(key_map: SavedKeyMap) -> SavedKeyMap:
         rule = rule_for(rules, *names(key_map)) if rules and key_map.vocabulary else None
@@ -69,14 +89,6 @@ def apply_unknown_rows(checkpoint: Checkpoint, options: ReadOptions) -> None:
             raise CheckpointError(f"--unknown-row is {rule.value}, but {key_map.matrix!r} has rows 0 to {rows - 1}")
         return replace(key_map, fallback=FixedRow(int(rule.value)))
 
-    for glob, value in rules:
-        if not value.isdecimal():
-            raise OptionError(f"--unknown-row takes GLOB=N, a row number from 0, not {value!r}")
-        if not any(key_map.vocabulary and matches(glob or "*", *names(key_map)) for key_map in checkpoint.key_maps):
-            raise CheckpointError(
-                f"--unknown-row {glob or value!r} matches no matrix that has a vocabulary. Give it one with --keys, "
-                "or use --default-vector"
-            )
     checkpoint.key_maps = [with_row(key_map) for key_map in checkpoint.key_maps]
 
 
@@ -111,9 +123,19 @@ def _targets(checkpoint: Checkpoint, rules: Sequence[Rule]) -> list[tuple[str, T
     ]
 
 
-def _find(checkpoint: Checkpoint, source: str, homes: Sequence[Location]) -> Tensor | IdFile:
-    if tensor := tensor_named(checkpoint.entries, source):
-        return tensor
+def _row_rules(spec: RuleSpec, flag: str, names: Sequence[tuple[str | None, ...]]) -> list[Rule]:
+    rules = parse_rules(spec, flag)
+    for glob, value in rules:
+        if not value.isdecimal():
+            raise OptionError(f"{flag} takes GLOB=N, a row number from 0, not {value!r}")
+        if not any(matches(glob or "*", *some) for some in names):
+            raise CheckpointError(f"{flag} {glob or value!r} matches no matrix that has a vocabulary; pass --keys")
+    return rules
+
+
+def _find(checkpoint: Checkpoint, source: str, homes: Sequence[Location]) -> IdSource:
+    if found := source if isinstance(source, GivenIds) else saved_in(checkpoint, source):
+        return found
     files = files_named(source, homes)
     if not files:
         shown = source if (place := Location.parse(source)).is_local else str(place)
@@ -121,30 +143,25 @@ def _find(checkpoint: Checkpoint, source: str, homes: Sequence[Location]) -> Ten
             f"--keys: {shown!r} is neither a tensor of the checkpoint nor a file. "
             f"A relative path is looked for in the working directory, then in {homes[0]}"
         )
-    checkpoint.warnings += [
-        f"--keys: {files[0].location} is used, though {other.location} is beside the checkpoint and differs. "
-        "If that one is meant, give its full path, or run from another directory"
-        for other in files[1:]
-        if differ(files[0], other)
-    ]
+    for other in files[1:]:
+        if differ(files[0], other):
+            raise CheckpointError(
+                f"--keys: {source!r} could be {files[0].location} or {other.location}, which differ. "
+                "Give the whole path of the one that is meant"
+            )
     return files[0]
 
 
-def _ids(checkpoint: Checkpoint, source: Tensor | IdFile, options: ReadOptions) -> Ids:
-    if isinstance(source, Tensor):
-        return ids_in_tensor(source, f"the tensor {source.name!r}")
-    ids = source.ids(options.encoding)
-    checkpoint.id_files = list(dict.fromkeys([*checkpoint.id_files, *source.files()]))
-    checkpoint.warnings += ids.warnings
-    return ids
+def _flag(name: str, text: str, source: IdSource, selector: str) -> str:
+    if isinstance(source, GivenIds):
+        return "passing a plain list or dict that"
+    place = text.removesuffix(f":{source.selector}") if Location.parse(text).is_local else "URL"
+    return to_paste("--keys", f"{name}={place}:{selector}")
 
 
-def _check(vocabulary: Vocabulary, matrix: Tensor, warnings: list[str]) -> None:
-    if misfit := vocabulary.misfit(matrix):
-        raise CheckpointError(misfit)
-    if vocabulary.ids.is_tokenizer and vocabulary.length < matrix.shape[0]:
-        warning = (
-            f"{vocabulary.ids.origin} has tokens for {vocabulary.length} of the {matrix.shape[0]} rows of "
-            f"{matrix.name!r}. Many models pad their matrix so; otherwise it is another model's tokenizer"
-        )
-        warnings.append(EntryWarning.about(matrix.name, warning))
+def _padding(ids: Reading, matrix: Tensor) -> Finding:
+    height = matrix.shape[0]
+    text = f"{ids.sheet.origin} has tokens for {ids.length} of the {height} rows of {matrix.name!r}"
+    if height - ids.length <= max(_MOST_PADDING, height // 20):
+        return note(f"{text}, which is how many models pad their matrix", matrix.name)
+    return hold(f"{text}, so it seems to be another model's. If it is this one's, promote the version", matrix.name)

@@ -1,6 +1,6 @@
 """Writes small tables of vectors and reads them back as plain lists."""
 
-from tests.checkpoints.loading import contents, opened
+from tests.checkpoints.loading import contents, opened, said
 
 
 def saved(directory, content, name="table.txt"):
@@ -26,5 +26,5 @@ def matrix_of(source, **options):
     return contents(matrix).tolist()
 
 
-def warnings_of(source, **options):
-    return "\n".join(opened(source, **options).warnings)
+def findings_of(source, **options):
+    return said(opened(source, **options))

@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from kvexport.checkpoints.vectors import arrow_rows
+from kvexport.checkpoints.columns import arrow
 from tests.checkpoints.loading import assert_refused
 from tests.checkpoints.vectors.tables import matrix_of, rows_of
 
@@ -21,7 +21,7 @@ def write(path, columns, new=pa.ipc.new_file):
 @pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
 @pytest.mark.parametrize("columns", [LISTS, COLUMNS], ids=["lists", "columns"])
 def test_files_and_streams_are_read_across_batches_and_blocks(tmp_path, monkeypatch, columns, new):
-    monkeypatch.setattr(arrow_rows, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(arrow, "BLOCK_BYTES", 1000)
     assert rows_of(write(tmp_path / "t.arrow", columns, new)) == list(enumerate(VECTORS))
 
 

@@ -1,15 +1,14 @@
 import csv
 import gzip
 import io
-import subprocess
-import sys
+import re
 from itertools import product
 
 import numpy as np
 import pytest
 
-from tests.checkpoints.loading import assert_refused, contents, in_halves, opened
-from tests.checkpoints.vectors.tables import rows_of, saved, warnings_of
+from tests.checkpoints.loading import assert_refused, contents, opened
+from tests.checkpoints.vectors.tables import findings_of, rows_of, saved
 
 ROWS = [(7, [0.5, -1.25]), (-3, [2.5, 0.125])]
 CLEAN = "id,v0,v1\n7,0.5,-1.25\n-3,2.5,0.125\n"
@@ -55,6 +54,10 @@ SAVED_AS = {
     "postgres": listed("{0.5,-1.25}", "{2.5,0.125}"),
     "spaced list": "7,0.5 -1.25\n-3,2.5 0.125\n",
     "tab and commas": "7\t0.5,-1.25\n-3\t2.5,0.125\n",
+    "Hive": "7\x010.5\x02-1.25\n-3\x012.5\x020.125\n",
+    "Hive's columns": CLEAN.replace(",", "\x01"),
+    "a count": "id,x,y,count\n7,0.5,-1.25,500\n-3,2.5,0.125,9\n",
+    "no last line end": CLEAN[:-1],
     "vector first": 'vector,id\n"[0.5, -1.25]",7\n"[2.5, 0.125]",-3\n',
 }
 
@@ -80,13 +83,13 @@ def test_keys_come_back_as_written(tmp_path, written, key_type, keys):
     assert [key for key, _ in rows_of(path)] == keys
 
 
-def test_a_late_key_decides_the_type_and_ranges_cover_the_table(tmp_path):
+def test_a_late_key_decides_the_type(tmp_path):
     path = saved(tmp_path, "id,vector\r\n" + "".join(f'{n},"[{n}\r\n 1]"\r\n' for n in [*range(9000), "007"]))
     [table] = opened(path).entries
     expected = {str(n).encode(): np.float32([int(n), 1]).tobytes() for n in [*range(9000), "007"]}
     assert table.rows == 9001
-    assert contents(table) == contents(table, in_halves) == expected
-    assert "line 18003: the key '007'" in warnings_of(path)
+    assert contents(table) == expected
+    assert "line 18002: the key '007'" in findings_of(path)
 
 
 @pytest.mark.parametrize(
@@ -106,8 +109,11 @@ def test_a_late_key_decides_the_type_and_ranges_cover_the_table(tmp_path):
         ("id;a;b\n1;0,5;1,5\n2;1.234;2,5\n", "line 3"),
         (listed("[0.5 1.5 ... 2.5 3.5]", "[0.5 1.5 ... 2.5 3.5]"), "in place of most values"),
         (listed("[0.5, 1.5]", "[0.5, 1.5, 2.5]"), "3 values, but the table's rows have 2"),
-        (listed("[0.5, 1.5]", "[0.5, 1.5]") + "9,\n", "line 4.*0 values"),
+        (listed("[0.5, 1.5]", "[0.5, 1.5]") + "9,\n", "line 4.*nothing where a number belongs"),
         (listed("[0.5, 1.5]", "[0.5, 1.5]") + '9,"[0.5, 1', "quotes"),
+        ("id,x,y,stock\n7,0.5,-1.25,500\n-3,2.5,0.125,9\n", "count or a label, pass --vector-column x:y"),
+        ("a 0.5 -1.25 1\nb 2.5 0.125 2\n", "count or a label, pass --vector-column B:C; if it is a value, .* B:D"),
+        ("id;a;b\n1;1,234;5,678\n", "decimals or thousands"),
         ("userId,movieId,rating\n1,2,3.5\n", "could hold the keys; pass --key-column"),
         ("id,a,b\n1,[1 2],[3 4]\n", "could hold the vectors; pass --vector-column"),
         ("word,a,b\ncafé,0.5,1.5\n".encode("cp1252"), "--encoding"),
@@ -142,33 +148,35 @@ def test_flags_settle_what_the_file_does_not(tmp_path):
 
 
 @pytest.mark.parametrize("dim", [237, 768, 7600])  # The columns' letters then spell ID, IDS and KEY.
-@pytest.mark.parametrize("value", [0.5, 3])
-def test_the_letters_of_a_column_do_not_make_it_the_key(tmp_path, dim, value):
-    path = saved(tmp_path, "".join(f"{key}{f',{value}' * dim}\n" for key in (1000, 1001)))
-    assert rows_of(path) == [(1000, [value] * dim), (1001, [value] * dim)]
+def test_the_letters_of_a_column_do_not_make_it_the_key(tmp_path, dim):
+    path = saved(tmp_path, "".join(f"{key}{',0.5' * dim}\n" for key in (1000, 1001)))
+    assert rows_of(path) == [(1000, [0.5] * dim), (1001, [0.5] * dim)]
 
 
-def test_guesses_are_reported(tmp_path):
-    path = saved(tmp_path, "0,1,2\n7,0.5,-1.25\n")
-    assert "--header no" in warnings_of(path)
-    assert rows_of(path, header="no") == [(0, [1, 2]), (7, [0.5, -1.25])]
-    assert "leaving out 'title', 'year'" in warnings_of(saved(tmp_path, SAVED_AS["other columns"]))
-    assert "skipped 2 line(s)" in warnings_of(saved(tmp_path, SAVED_AS["title"]))
-    assert "cut short" in warnings_of(saved(tmp_path, CLEAN[:-2]))
-    assert "not as thousands" in warnings_of(saved(tmp_path, "id;a;b\n1;1,234;5,678\n"))
-    assert not warnings_of(saved(tmp_path, CLEAN))
+def test_what_is_left_out_is_noted(tmp_path):
+    assert rows_of(saved(tmp_path, "0,1,2\n7,0.5,-1.25\n"), header="no", key_column="A")[0] == (0, [1, 2])
+    assert re.match("note.*leaving out 'title', 'year'", findings_of(saved(tmp_path, SAVED_AS["other columns"])))
+    assert re.match("note.*skipped 2 line", findings_of(saved(tmp_path, SAVED_AS["title"])))
+    assert not findings_of(saved(tmp_path, CLEAN))
 
 
-def test_text_needs_no_pyarrow_and_parquet_says_how_to_get_it(tmp_path):
-    script = (
-        "import sys; sys.modules['pyarrow'] = None\n"
-        "from kvexport.checkpoints.registry import ReadOptions, open_checkpoint\n"
-        "for path in sys.argv[1:]: print(open_checkpoint(path, ReadOptions()).format)"
-    )
-    paths = [saved(tmp_path, CLEAN), saved(tmp_path, b"PAR1", "table.parquet")]
-    result = subprocess.run([sys.executable, "-c", script, *paths], capture_output=True, text=True)
-    assert result.stdout == "delimited text\n"
-    assert "pip install 'kvexport[parquet]'" in result.stderr
+@pytest.mark.parametrize("form", ["{:.6f}", "{:.3e}", "{}"])
+def test_a_file_that_was_cut_within_its_last_number_is_held(tmp_path, form):
+    values = np.random.default_rng(0).normal(size=(20, 3)).tolist()
+    whole = "".join(f"{key},{','.join(map(form.format, row))}\n" for key, row in enumerate(values))
+    assert findings_of(saved(tmp_path, whole[:-1])) == ""
+    assert re.match("hold.*cut short", findings_of(saved(tmp_path, whole[:-6])))
+
+
+def test_digits_that_only_the_key_quotes_are_strings(tmp_path):
+    assert rows_of(saved(tmp_path, '"sku","a","b"\n"4003",0.5,1.5\n')) == [(b"4003", [0.5, 1.5])]
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_block_may_end_anywhere(tmp_path, monkeypatch, form):
+    for size in (1, 7, 14, 15, 30):
+        monkeypatch.setattr("kvexport.checkpoints.columns.delimited.BLOCK_CHARACTERS", size)
+        assert rows_of(saved(tmp_path, SAVED_AS[form])) == ROWS
 
 
 @pytest.mark.parametrize("dim", [8, 13, 20, 1000])

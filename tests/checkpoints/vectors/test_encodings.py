@@ -25,16 +25,10 @@ def test_a_byte_order_mark_decides(tmp_path, text, encoding, stated):
 
 
 @both_forms
-@pytest.mark.parametrize("encoding", [None, "cp1252", "ascii", "shift_jis"])
+@pytest.mark.parametrize("encoding", [None, "utf-8", "cp1252", "ascii", "shift_jis"])
 def test_invalid_bytes_are_refused_with_their_line(tmp_path, text, encoding):
     path = saved(tmp_path, text.encode().replace("é".encode(), b"\x81"))
     assert_refused(path, r"line 3 is not valid .*caf\\x81", encoding=encoding)
-
-
-@both_forms
-@pytest.mark.parametrize("spelling", ["utf-8", "UTF8"])
-def test_stating_utf8_keeps_invalid_bytes(tmp_path, text, spelling):
-    assert rows_of(saved(tmp_path, text.encode("cp1252")), encoding=spelling)[1][0] == b"caf\xe9"
 
 
 def test_binary_words_are_decoded_strictly(tmp_path):

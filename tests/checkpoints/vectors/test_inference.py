@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from kvexport.errors import OptionError
-from tests.checkpoints.loading import assert_refused, contents, in_halves, opened
-from tests.checkpoints.vectors.tables import matrix_of, rows_of, saved, warnings_of
+from tests.checkpoints.loading import assert_refused, opened
+from tests.checkpoints.vectors.tables import matrix_of, rows_of, saved
 
 IDS = [42, 3, 907]
 VECTORS = [[0.5, -1.25, 0.75], [0.0, 0.125, -2.5], [-1.5, 3.25, 0.25]]
@@ -68,9 +68,7 @@ def test_only_words_with_spaces_may_be_quoted(tmp_path):
 
 def test_two_readings_are_shown_and_each_flag_gives_its_own(tmp_path):
     path = saved(tmp_path, "42:1 2 3\n7:4 5 6\n")
-    assert_refused(
-        path, "--delimiter space gives the key '42:1' and 2 values.*--delimiter ':' gives the key '42' and 3"
-    )
+    assert_refused(path, "--delimiter : gives the key '42' and 3 values.*--delimiter space gives the key '42:1' and 2")
     assert rows_of(path, delimiter=":") == [(42, [1, 2, 3]), (7, [4, 5, 6])]
     assert rows_of(path, delimiter="space") == [(b"42:1", [2, 3]), (b"7:4", [5, 6])]
     with pytest.raises(OptionError, match="--delimiter takes"):
@@ -80,7 +78,7 @@ def test_two_readings_are_shown_and_each_flag_gives_its_own(tmp_path):
 def test_a_key_that_holds_a_value_is_never_taken_unasked(tmp_path):
     path = saved(tmp_path, lines("{}!{}"))
     assert_refused(path, "'42!0.5' seem to end in a value")
-    assert_refused(path, "holds a value", format="word2vec")
+    assert_refused(path, "end in a value", format="word2vec")
     assert rows_of(path, delimiter="!") == ROWS
 
 
@@ -97,11 +95,13 @@ def test_two_columns_of_ids_need_a_flag_and_neither_becomes_a_value(tmp_path, de
 
 def test_pandas_index_against_another_column(tmp_path):
     path = saved(tmp_path, ",0,1,2,clicks\n" + lines("{},{},511", ",").replace("511", "77", 1))
+    assert rows_of(path) == ROWS
+    path.write_text(path.read_text().replace("clicks", "shop"))
     assert_refused(path, "pass --key-column '' for the index")
     assert rows_of(path, key_column="") == ROWS
     shuffled = saved(tmp_path, ",film,0,1,2\n" + lines("{},{}", ",", ["5,42", "0,3", "2,907"]))
-    assert rows_of(shuffled) == ROWS
-    assert "if pandas' index holds the ids" in warnings_of(shuffled)
+    assert_refused(shuffled, "for the index, or --key-column film")
+    assert rows_of(shuffled, key_column="film") == ROWS
 
 
 def test_ids_saved_as_floats_are_taken_only_if_no_digit_can_be_lost(tmp_path):
@@ -130,22 +130,23 @@ def test_rows_without_keys_are_a_matrix_named_after_the_file(tmp_path, text):
     assert (opened(path).entries[0].name, matrix_of(path)) == ("vectors", VECTORS)
 
 
-def test_a_first_row_that_may_be_the_columns_names_is_warned_of(tmp_path):
+def test_a_first_row_that_may_be_the_columns_names_is_refused(tmp_path):
     path = saved(tmp_path, "0.0,1.0,2.0\n" + lines("{1}", ","))
-    assert "--header yes" in warnings_of(path)
+    assert_refused(path, "--header yes")
     assert matrix_of(path, header="yes") == VECTORS
 
 
-def test_workers_share_a_matrix(tmp_path):
-    matrix = np.arange(18000, dtype=np.float32).reshape(-1, 2) + 0.5
+def test_a_matrix_keeps_its_order_across_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvexport.checkpoints.columns.delimited.BLOCK_CHARACTERS", 5000)
+    matrix = np.arange(1800, dtype=np.float32).reshape(-1, 2) + 0.5
     np.savetxt(tmp_path / "m.txt", matrix)
-    np.testing.assert_array_equal(contents(opened(tmp_path / "m.txt").entries[0], in_halves), matrix)
+    assert matrix_of(tmp_path / "m.txt") == matrix.tolist()
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (lines("{1},{0}", ","), "--key-column 'D' if it holds keys"),
+        (lines("{1},{0}", ","), "--key-column D if it holds keys"),
         ("0,0.5,1.5\n0,2.5,3.5\n0.25,0.5,1.5\n0,1.5,2.5\n", "keys or values"),
         ("v0,v1\n7,-3\n9,4\n", "keys or values"),
         ("0.5,1.5\n,\n2.5,3.5\n", "line 2.*renumber"),
@@ -161,17 +162,18 @@ def test_unclear_and_bad_files_are_refused(tmp_path, text, message):
 
 
 @pytest.mark.parametrize("delimiter", [" ", ","])
-def test_a_matrix_of_integers_is_warned_of(tmp_path, delimiter):
+def test_a_matrix_of_integers_needs_a_flag(tmp_path, delimiter):
     path = saved(tmp_path, "7 -3 5\n9 4 1\n".replace(" ", delimiter))
-    assert "--key-column none" in warnings_of(path)
+    assert_refused(path, "--key-column none")
     assert matrix_of(path, key_column="none") == [[7, -3, 5], [9, 4, 1]]
 
 
 @pytest.mark.parametrize("between", [",", " "])
-def test_large_blocks_parse_as_small_ones_do(tmp_path, between):
-    """They go through pyarrow."""
+def test_numbers_are_parsed_exactly_and_strictly(tmp_path, between):
     matrix = np.random.default_rng(0).normal(size=(600, 100)) * 10.0 ** np.arange(-50, 50)
     text = "".join(between.join([f"w{n}", *map(repr, row)]) + "\n" for n, row in enumerate(matrix.tolist()))
     assert [row for _, row in rows_of(saved(tmp_path, text), value_dtype="float64")] == matrix.tolist()
-    for odd in ("nan(1)", "0x10", "1_0", "1.5f"):
-        assert_refused(saved(tmp_path, text + between.join(["z", *[odd] * 100]) + "\n"), "line 601")
+    for odd in ("0x10", "1_0", "1.5f"):
+        assert_refused(
+            saved(tmp_path, text + between.join(["z", *[odd] * 100]) + "\n"), "line 601", value_dtype="float64"
+        )

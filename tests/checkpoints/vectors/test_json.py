@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.checkpoints.loading import assert_refused
+from tests.checkpoints.loading import assert_refused, load
 from tests.checkpoints.vectors.tables import matrix_of, rows_of, saved
 
 ROWS = [(42, [0.5, -1.25]), (3, [2, 0.125])]
@@ -29,6 +29,9 @@ SAVED_AS = {
     "an object of objects": json.dumps({key: {"title": "x", "vector": vector} for key, vector in ROWS}),
     "an array": json.dumps(RECORDS),
     "an array of pairs": json.dumps(ROWS, indent=1),
+    "parallel lists": json.dumps({"ids": [42, 3], "embeddings": [v for _, v in ROWS], "included": ["embeddings"]}),
+    "pandas by index": json.dumps(dict(enumerate(RECORDS))),
+    "pandas by columns": json.dumps({name: dict(enumerate(row[name] for row in RECORDS)) for name in RECORDS[0]}),
     "an array in a reply": json.dumps({"object": "list", "data": RECORDS, "usage": {}}),
 }
 
@@ -36,6 +39,19 @@ SAVED_AS = {
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_a_table_is_the_same_however_it_was_saved(tmp_path, form):
     assert rows_of(saved(tmp_path, SAVED_AS[form])) == ROWS
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"users": RECORDS, "items": [{"id": 7, "vector": [1.5]}]},
+        {"users": dict(ROWS), "items": {"7": [1.5]}},
+        {"users_ids": [42, 3], "users": [vector for _, vector in ROWS], "items_ids": [7], "items": [[1.5]]},
+    ],
+)
+def test_two_arrays_are_two_tables(tmp_path, document):
+    tables = load(saved(tmp_path, json.dumps(document)))
+    assert {name: list(table) for name, table in tables.items()} == {"users": [42, 3], "items": [7]}
 
 
 def test_one_line_is_one_row(tmp_path):
@@ -64,7 +80,7 @@ def test_vectors_without_keys_are_a_matrix(tmp_path, save):
     ("content", "message"),
     [
         (as_lines(RECORDS)[:-9], "line 2 is not valid JSON"),
-        (json.dumps(dict(ROWS))[:-5], "record 2 is not valid JSON"),
+        (json.dumps(dict(ROWS))[:-5], "is not valid JSON"),
         (json.dumps(RECORDS) + "[]", "not valid JSON"),
         (as_lines([{"id": 1, "embedding": [float("nan"), 1]}, *RECORDS]), "line 1.*JSON has no NaN"),
         (as_lines([*RECORDS, {"id": 1}]), "line 3 has no 'embedding'"),
@@ -73,12 +89,13 @@ def test_vectors_without_keys_are_a_matrix(tmp_path, save):
         (as_lines([*RECORDS, {"id": 1, "embedding": [1, None]}]), "'null' where a number belongs"),
         (as_lines([*RECORDS, {"id": 1, "embedding": [1, True]}]), "'true' where a number belongs"),
         (json.dumps({"id": [42, 3], "x": [0.5, 2.5], "y": [1.5, 3.5]}), "is JSON, but not of vectors"),
-        (json.dumps({"columns": [0, 1], "index": [42, 3], "data": [[0.5, 1], [2.5, 1]]}), "but not of vectors"),
+        (json.dumps({"columns": [0, 1], "index": [42, 3], "data": [[0.5, 1], [2.5, 1]]}), 'orient="records"'),
         (json.dumps({"0": {"42": 0.5, "3": 2.5}, "1": {"42": 1.5, "3": 3.5}}), "but not of vectors"),
-        (json.dumps(dict(enumerate(RECORDS))), "but not of vectors"),
+        (json.dumps({"dim_0": [0.5, 2.5], "dim_1": [1.5, 3.5]}), "A list for each column"),
+        (json.dumps({"ids": [42, 3, 7], "vectors": [[0.5, 1], [2.5, 1]]}), "one item for each of 'ids'"),
         (json.dumps({"layers": 2, "name": "m", "betas": [0.9, 0.99], "lr": 0.1}), "but not of vectors"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_bad_input_is_refused(tmp_path, content, message):
     assert_refused(saved(tmp_path, content), message)

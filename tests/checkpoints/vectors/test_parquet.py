@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from kvexport.checkpoints.vectors import parquet_file
+from kvexport.checkpoints.columns import arrow
 from tests.checkpoints.loading import assert_refused, load, opened
-from tests.checkpoints.vectors.tables import matrix_of, rows_of, warnings_of
+from tests.checkpoints.vectors.tables import matrix_of, rows_of
 
 VECTORS = [[0.5, 1.5], [2.5, 3.5]]
 
@@ -47,6 +47,7 @@ def test_vectors_keep_their_type(tmp_path, columns, dtype):
     [
         (pa.array([0, 2**64 - 1], pa.uint64()), [0, 2**64 - 1]),
         (pa.array([Decimal(1), Decimal(2**53 + 1)]), [1, 2**53 + 1]),
+        (pa.array([907.0, 2.0**40]), [907, 2**40]),
         (pa.array(["007", ""]), [b"007", b""]),
         (pa.array(["é", "b"]).dictionary_encode(), ["é".encode(), b"b"]),
         (pa.array([b"\xff\0", b"ab"], pa.binary(2)), [b"\xff\0", b"ab"]),
@@ -58,7 +59,7 @@ def test_keys_come_back_exactly(tmp_path, column, keys):
 
 
 def test_row_groups_are_shared_among_streams(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet_file, "STREAM_BYTES", 500)
+    monkeypatch.setattr(arrow, "PIECE_BYTES", 500)
     path = write(tmp_path / "t.parquet", {"id": range(50), "v": [[n, 1.0] for n in range(50)]}, row_group_size=4)
     assert 1 < len(opened(path).entries[0].streams) < 13
     assert rows_of(path) == [(n, [n, 1]) for n in range(50)]
@@ -83,15 +84,15 @@ def test_a_model_directory_gives_a_table_for_each_output(tmp_path):
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"id": [1, None], "v": VECTORS}, "'id' holds nulls"),
+        ({"id": [1, None], "v": VECTORS}, "row 2 has no key"),
         ({"id": [1, 2], "v": [[0.5], None]}, "'v' holds nulls"),
         ({"id": [1, 2], "v": [[0.5], [None]]}, "'v' holds nulls"),
         ({"id": [1, 2], "v0": [0.5, None], "v1": [0.5, 1.5]}, "'v0' holds nulls"),
-        ({"id": [1, 2, 3], "v": [[0.5, 1.5], [0.5], [0.5, 1.5, 2.5]]}, "key 2 has 1 values"),
+        ({"id": [1, 2, 3], "v": [[0.5, 1.5], [0.5], [0.5, 1.5, 2.5]]}, "row 2: the vector has 1 values"),
         ({"id": [1.23e18, 2.0], "v": VECTORS}, "rounded"),
         ({"id": [1, 2], "a": VECTORS, "b": VECTORS}, "--vector-column"),
         ({"id": [1, 2], "v": spark_vectors([0, 5])}, "sparse"),
-        ({"0": [7.0, 9.0], "1": [0.5, 1.5]}, "rounded"),
+        ({"id": np.float32([7, 2**24]), "v": VECTORS}, "rounded"),
         ({"v0": np.int8([1, 2]), "v1": np.int8([3, 4])}, "keys or values"),
     ],
 )
@@ -105,7 +106,7 @@ def test_bad_tables_are_refused(tmp_path, columns, message):
         (lambda folder: (folder / "part-1.parquet").touch(), "part-1.parquet: cannot read it as Parquet"),
         (lambda folder: (folder / "_temporary").mkdir(), "not finished"),
         (lambda folder: (folder / "_delta_log").mkdir(), "Delta"),
-        (lambda folder: write(folder / "part-1.parquet", {"id": ["a", "b"], "v": VECTORS}), "string keys"),
+        (lambda folder: write(folder / "part-1.parquet", {"id": ["a", "b"], "v": VECTORS}), "string in 'id'"),
         (lambda folder: write(folder / "part-1.parquet", {"id": [3], "v": [[0.5]]}), "has 1 values"),
     ],
 )
@@ -133,8 +134,8 @@ def test_vectors_without_keys_are_a_matrix(tmp_path, columns, index):
 
 
 def test_an_index_and_a_count_are_not_guessed_between(tmp_path):
-    path = write(tmp_path / "t.parquet", {"v": VECTORS, "clicks": [511, 77], "__index_level_0__": [42, 3]})
-    assert_refused(path, "index or 'clicks'")
+    path = write(tmp_path / "t.parquet", {"v": VECTORS, "shop": [511, 77], "__index_level_0__": [42, 3]})
+    assert_refused(path, "index or 'shop'")
     assert [key for key, _ in rows_of(path, key_column="__index_level_0__")] == [42, 3]
 
 
@@ -147,10 +148,10 @@ def test_the_key_may_be_a_partition(tmp_path, folders, keys):
     assert_refused(tmp_path, "has no key")
 
 
-def test_files_with_unlike_names_are_merged_only_with_a_warning(tmp_path):
+def test_files_with_unlike_names_are_tables_of_their_own(tmp_path):
     write(tmp_path / "users.parquet", {"id": [1, 2], "v": VECTORS})
     write(tmp_path / "items.parquet", {"id": [3, 4], "v": VECTORS})
-    assert "items.parquet, users.parquet are read as parts of the one table" in warnings_of(tmp_path)
+    assert {name: list(table) for name, table in load(tmp_path).items()} == {"users": [1, 2], "items": [3, 4]}
 
 
 def test_page_checksums_are_checked(tmp_path):
@@ -160,6 +161,6 @@ def test_page_checksums_are_checked(tmp_path):
 
 
 def test_single_value_columns_are_joined_across_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet_file, "BLOCK_BYTES", 1000)
-    columns = {"id": range(300), "x": np.arange(300, dtype=np.float32), "y": -np.arange(300, dtype=np.int16)}
+    monkeypatch.setattr(arrow, "BLOCK_BYTES", 1000)
+    columns = {"id": range(300), "v0": np.arange(300, dtype=np.float32), "v1": -np.arange(300, dtype=np.int16)}
     assert rows_of(write(tmp_path / "t.parquet", columns, row_group_size=70)) == [(n, [n, -n]) for n in range(300)]

@@ -33,6 +33,13 @@ def test_parts_make_one_table_even_if_some_are_empty(tmp_path, form):
     assert (opened(folder).entries[0].name, rows_of(folder)) == ("items", ROWS)
 
 
+@pytest.mark.parametrize(("numbers", "missing"), [([0, 2], 1), ([1, 2], 0), ([0, 1], None)])
+def test_a_gap_among_numbered_parts_is_held(tmp_path, numbers, missing):
+    folder_of(tmp_path, {f"part-0000{number}.csv": f"{number},0.5,1.5\n" for number in numbers})
+    expected = [] if missing is None else [("hold", True)]
+    assert [(one.kind, f"not number {missing}" in one.text) for one in opened(tmp_path).findings] == expected
+
+
 def test_a_key_in_any_part_decides_the_type(tmp_path):
     folder_of(tmp_path, {"part-0.csv": "7,0.5,1.5\n8,0.5,1.5\n", "part-1.csv": "x,0.5,1.5\n"})
     assert [key for key, _ in rows_of(tmp_path)] == [b"7", b"8", b"x"]

@@ -5,7 +5,7 @@ import pytest
 
 import kvexport
 from tests.checkpoints.loading import assert_refused, opened
-from tests.checkpoints.vectors.tables import rows_of, saved, warnings_of
+from tests.checkpoints.vectors.tables import findings_of, rows_of, saved
 
 WORDS = ["nan", "null", '"', ",", "#", "007", "new york", ". . .", "1\u00a01/2", "route 66", "\u2028", "\x85", "", " "]
 ROWS = [(word.encode(), [n + 0.5, -1.25, 0.125]) for n, word in enumerate(WORDS)]
@@ -49,14 +49,14 @@ def test_numbers_as_words_are_strings_unless_told(tmp_path):
 
 
 def test_a_skipped_title_is_reported(tmp_path):
-    assert "'My vectors'" in warnings_of(saved(tmp_path, "My vectors\n" + GLOVE))
+    assert "'My vectors'" in findings_of(saved(tmp_path, "My vectors\n" + GLOVE))
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_a_large_file_comes_whole_and_its_rows_are_estimated(tmp_path, pack):
+def test_a_large_file_comes_whole(tmp_path, pack):
     words = [np.random.default_rng(n).bytes(400).hex().encode() for n in range(8000)]
     path = saved(tmp_path, pack(b"".join(word + b" 0.5 1.5\n" for word in words)))
-    assert opened(path).entries[0].rows == pytest.approx(8000, rel=0.1)
+    assert opened(path).entries[0].rows == 8000
     assert [key for key, _ in rows_of(path)] == words
 
 
@@ -89,23 +89,21 @@ def test_binary_rows_cross_blocks(tmp_path):
     assert rows_of(saved(tmp_path, binary(rows))) == rows
 
 
-def test_words_cut_within_a_character_can_be_kept(tmp_path):
-    path = saved(tmp_path, binary([(b"caf\xc3", [1.0, 2.0])]))
-    assert_refused(path, "--encoding utf-8")
-    assert rows_of(path, encoding="utf-8") == [(b"caf\xc3", [1.0, 2.0])]
+def test_words_cut_within_a_character_are_refused(tmp_path):
+    assert_refused(saved(tmp_path, binary([(b"caf\xc3", [1.0, 2.0])])), "word 1 is not valid", encoding="utf-8")
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("15 3\n" + GLOVE, "promises 15 words, but it has 14"),
-        ("13 3\n" + GLOVE, "promises 13 words, but it has 14"),
-        ("14 2\n" + GLOVE, "line 2 has more than the 2 values"),
+        ("15 3\n" + GLOVE, "promises 15 rows, but it has 14"),
+        ("13 3\n" + GLOVE, "promises 13 rows, but it has 14"),
+        ("14 2\n" + GLOVE, "line 2 has 4 cells"),
         ("999999999999 3\n" + GLOVE, "truncated"),
-        (GLOVE + "cat 0.5 1.", "line 15.*has 2 values"),
-        (GLOVE + "cat", "line 15.*has 0 values"),
-        (GLOVE + "cat 1 2 3 4\n", "line 15 has more"),
-        ("cat 0.5 1.5\n" + GLOVE, "line 1.*has 2 values"),
+        (GLOVE + "cat 0.5 1.", "line 15 has 3 cells"),
+        (GLOVE + "cat", "line 15 has 1 cells"),
+        (GLOVE + "cat 1 2 3 4\n", "line 15 has 5 cells.*put a tab"),
+        ("cat 0.5 1.5\n" + GLOVE, "line 1 has 3 cells"),
         ("cat 0.5 1.5 oops\n" + GLOVE, "line 1.*'oops'"),
         (binary([(b"word" * 9, [1.0, 2.0])] * 2)[:-1], "only 1 are whole"),
         (binary([(b"a", [1.0, 2.0])] * 3, count=2), "goes on after"),

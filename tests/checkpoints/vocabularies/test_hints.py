@@ -1,5 +1,6 @@
-"""The warning for a matrix whose ids seem to lie beside it."""
+"""A matrix whose ids seem to lie beside it."""
 
+import gzip
 import shlex
 
 import numpy as np
@@ -12,22 +13,27 @@ IDS = np.array([42, 3, 907, 1])
 
 
 def advice(source):
-    """The --keys of each warning, which must work and end the warnings."""
-    keys = [shlex.split(warning.partition("pass --keys ")[2])[0] for warning in opened(source).warnings]
+    """The kind and the first --keys of each finding, which must work and end the findings."""
+    findings = opened(source).findings
+    keys = [shlex.split(finding.text.partition("pass --keys ")[2])[0].rstrip(";") for finding in findings]
     followed = opened(source, keys=keys)
-    assert (len(followed.key_maps), followed.warnings) == (len(keys), [])
-    return keys
+    assert (len(followed.key_maps), followed.findings, opened(source, by_row="*").findings) == (len(keys), [], [])
+    return [(finding.kind, key) for finding, key in zip(findings, keys, strict=True)]
 
 
 @pytest.mark.parametrize(
     ("arrays", "expected"),
     [
-        ({"emb": MATRIX, "ids": IDS}, ["emb=ids"]),
-        ({"arr_0": IDS, "arr_1": MATRIX}, ["arr_1=arr_0"]),
-        ({"emb": MATRIX, "who": np.array(list("abcd"))}, ["emb=who"]),
-        ({"user": MATRIX, "item": MATRIX, "itemIds": IDS, "user_ids": IDS}, ["user=user_ids", "item=itemIds"]),
-        ({"emb": MATRIX, "position_ids": IDS, "id_counts": IDS, "popularity": IDS, "bias": IDS * 0.5}, []),
-        ({"emb": MATRIX, "ids": np.arange(4), "cluster_ids": np.array([1, 0, 1, 2]), "keys": IDS[:3]}, []),
+        ({"emb": MATRIX, "who": IDS}, [("refusal", "emb=who")]),
+        ({"emb": MATRIX, "ids": np.array([2, 0, 3, 1])}, [("refusal", "emb=ids")]),
+        ({"emb": MATRIX, "ids": IDS.astype(str)}, [("refusal", "emb=ids")]),
+        ({"emb": MATRIX, "who": np.array(list("abcd"))}, [("note", "emb=who")]),
+        (
+            {"user": MATRIX, "item": MATRIX, "dense": MATRIX, "itemIds": IDS, "user_ids": IDS},
+            [("refusal", "user=user_ids"), ("refusal", "item=itemIds")],
+        ),
+        ({"emb": MATRIX, "position_ids": IDS, "id_counts": IDS, "popularity": IDS, "steps": IDS, "b": IDS * 0.5}, []),
+        ({"emb": MATRIX, "ids": np.arange(4), "cluster_ids": np.array([1, 0, 1, 2]), "keys": IDS[:2]}, []),
     ],
 )
 def test_a_tensor(tmp_path, arrays, expected):
@@ -36,20 +42,31 @@ def test_a_tensor(tmp_path, arrays, expected):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "is_advised"),
+    ("name", "content", "kind"),
     [
-        ("id.txt", "42\n3\n907\n1\n", True),
-        ("my vocab.txt", "a\nb\nc\nd\n", True),
-        ("user2idx.json", '{"a": 1, "b": 2, "c": 3}', True),
-        ("metadata.tsv", "a\nb\nc\nd\n", True),
-        ("ids.txt", "a\nb\n", False),
-        ("notes.txt", "a\nb\nc\nd\n", False),
-        ("metadata.json", '{"epoch": 3}', False),
-        ("tokenizer_config.json", '{"a": 1, "b": 2, "c": 3}', False),
-        ("vocab.json", "{broken", False),
+        ("anything", "42\n3\n907\n1\n", "refusal"),
+        ("below/maps/a.json", '{"42": 1, "3": 2, "907": 3}', "refusal"),
+        ("a.json", '{"0": 42, "1": 3, "2": 907, "3": 1}', "refusal"),
+        ("a.csv", "row_idx,item_id,title\n0,907,a\n1,42,b\n2,15,c\n3,3,d\n", "refusal"),
+        ("my $(words).txt", "a\nb\nc\nd\n", "note"),
+        ("user2idx.json", '{"a": 1, "b": 2, "c": 3}', "note"),
+        ("a.tsv.gz", gzip.compress(b"id\tlabel\n0\ta\n1\tb\n2\tc\n3\td\n"), "note"),
+        ("ids.txt", "7\n9\n", None),
+        ("ids.txt", "0\n1\n2\n3\n", None),
+        ("log.csv", "step,loss\n100,0.5\n200,0.4\n300,0.3\n400,0.2\n", None),
+        ("other.csv", "id,v0,v1\n7,0.5,1.5\n9,0.4,1.5\n3,0.3,1.5\n4,0.2,1.5\n", None),
+        ("metadata.json", '{"epoch": 3}', None),
+        ("tokenizer_config.json", '{"a": 1, "b": 2, "c": 3}', None),
+        ("vocab.json", "{broken", None),
     ],
 )
-def test_a_file(tmp_path, name, content, is_advised):
+def test_a_file(tmp_path, name, content, kind):
     np.save(tmp_path / "emb.npy", MATRIX)
-    (tmp_path / name).write_text(content)
-    assert advice(tmp_path / "emb.npy") == [f"emb={tmp_path / name}"] * is_advised
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    assert advice(tmp_path / "emb.npy") == [(kind, f"emb={tmp_path / name}")] * bool(kind)
+
+
+def test_ids_that_one_matrix_has_are_missed_only_at_its_kin(tmp_path):
+    np.savez(tmp_path / "model.npz", user_mlp=MATRIX, user_gmf=MATRIX, item=MATRIX, ids=IDS)
+    assert [finding.entry for finding in opened(tmp_path, keys="user_mlp=ids").findings] == ["user_gmf"]

@@ -1,6 +1,8 @@
 """--keys and --unknown-row."""
 
+import gzip
 import json
+import pickle
 
 import fsspec
 import numpy as np
@@ -8,10 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from kvexport.checkpoints.options import ReadOptions
 from kvexport.errors import CheckpointError, OptionError
 from kvexport.format.fallbacks import FixedRow
 from tests.checkpoints.by_id import answers, key_map_named, rows_by_id
-from tests.checkpoints.loading import opened
+from tests.checkpoints.loading import opened, said
 
 MATRIX = np.arange(6, dtype=np.float32).reshape(3, 2)
 IN_ORDER = {b"c": 0, b"a": 1, b"b": 2}
@@ -48,20 +51,63 @@ def rows(checkpoint):
         ("model.npz:names", None, IN_ORDER),
         ("ids.txt", "c\na\nb", IN_ORDER),
         ("ids.txt", "\ufeffc\r\na\r\nb\r\n", IN_ORDER),
-        ("ids.txt", " \n\u2028\x85\x0c\n\n", {b" ": 0, "\u2028\x85\x0c".encode(): 1, b"": 2}),
+        ("ids.txt:@lines", " \n\u2028\x85\x0c\n\n", {b" ": 0, "\u2028\x85\x0c".encode(): 1, b"": 2}),
         ("ids.txt", "7\n-3\n0\n", {7: 0, -3: 1, 0: 2}),
         ("ids.txt", f"7\n{2**64 - 1}\n0\n", {7: 0, 2**64 - 1: 1, 0: 2}),
         ("ids.txt", f"-7\n{2**63}\n0\n", {b"-7": 0, b"%d" % 2**63: 1, b"0": 2}),
         ("ids.txt", "7\n007\n1\n", {b"7": 0, b"007": 1, b"1": 2}),
         ("ids.txt", "-0\n0\n1\n", {b"-0": 0, b"0": 1, b"1": 2}),
         ("ids.json", ["c", "a", "b"], IN_ORDER),
-        ("ids.json", [2**64 - 1, "5", 1], {2**64 - 1: 0, 5: 1, 1: 2}),
+        ("ids.json", [2**64 - 1, 5, 1], {2**64 - 1: 0, 5: 1, 1: 2}),
+        ("ids.json", ["7", "5", "1"], {b"7": 0, b"5": 1, b"1": 2}),
+        ("ids.json", {"0": "c", "1": "a", "2": "b"}, IN_ORDER),
+        ("ids.json", {"0": 907, "2": 42, "1": 3}, {907: 0, 3: 1, 42: 2}),
+        ("ids.json:@keys", {"0": 1, "1": 2, "2": 0}, {0: 1, 1: 2, 2: 0}),
+        ("ids.json:@values", {"0": 1, "1": 2, "2": 0}, {1: 0, 2: 1, 0: 2}),
+        ("ids.json", {"0": 0, "1": 1, "2": 2}, {0: 0, 1: 1, 2: 2}),
+        ("ids.json", {"version": 2, "users": ["c", "a", "b"], "items": ["x"]}, IN_ORDER),
+        ("ids.json:maps.user", {"maps": {"user": {"c": 2, "a": 0, "b": 1}, "item": {"x": 0}}}, SHUFFLED),
+        ("ids.json:user:@values", {"user": {"0": 1, "1": 2, "2": 0}}, {1: 0, 2: 1, 0: 2}),
+        ("ids.json", {"sku": ["c", "a", "b"], "row": [2, 0, 1]}, SHUFFLED),
+        ("ids.json", [["c", 2], ["a", 0], ["b", 1]], SHUFFLED),
+        ("ids.jsonl", '{"sku": "c", "row": 2}\n{"sku": "a", "row": 0}\n{"sku": "b", "row": 1}\n', SHUFFLED),
+        ("ids.txt.gz", gzip.compress(b"c\na\nb\n"), IN_ORDER),
+        ("ids.txt", "c\na\nb".encode("utf-16"), IN_ORDER),
+        ("ids.txt", "c\na\nb\n\n\n", IN_ORDER),
+        ("ids.txt", "c\n\nb\n", {b"c": 0, b"": 1, b"b": 2}),
+        ("ids.txt", "c\n\na\n\nb\n", IN_ORDER),
+        ("ids.txt", "id\nc\na\nb\n", IN_ORDER),
+        ("ids.txt", "Users of March\n\nc\na\nb\n", IN_ORDER),
+        ("ids.txt", "3\nc\na\nb\n", IN_ORDER),
+        ("ids.txt", "3\n7\n9\n", {3: 0, 7: 1, 9: 2}),
+        ("ids.txt", "c \na \nb \n", IN_ORDER),
+        ("ids.txt", '"c"\n"a"\n"b"\n', IN_ORDER),
+        ("ids.txt", '"7"\n"5"\n"1"\n', {b"7": 0, b"5": 1, b"1": 2}),
+        ("ids.txt", "<pad>\n907\n42\n", {b"<pad>": 0, b"907": 1, b"42": 2}),
+        ("ids.txt", "item 1\nitem 2\nitem 0\n", {b"item 1": 0, b"item 2": 1, b"item 0": 2}),
+        ("ids.txt", "4.200000000000000000e+01\n3.0\n1.0\n", {42: 0, 3: 1, 1: 2}),
+        ("ids.txt", "c\t2\na\t0\nb\t1\n", SHUFFLED),
+        ("ids.txt", "3\nc\t2\na\t0\nb\t1\n", SHUFFLED),
+        ("ids.txt", "c 90\na 80\nb 7\n", IN_ORDER),
+        ("ids.txt", "org_id remap_id\n907 0\n42 1\n15 2\n", {907: 0, 42: 1, 15: 2}),
+        ("ids.tsv", "2\tc\n0\ta\n1\tb\n", SHUFFLED),
+        ("ids.tsv", "id\tlabel\n0\tc\n1\ta\n2\tb\n", IN_ORDER),
+        ("ids.tsv:@1:@2", "0\t1\n1\t2\n2\t0\n", {0: 1, 1: 2, 2: 0}),
+        ("ids.vocab", 'c\t0\n"a"\t0\n"\t-2.5\n', {b"c": 0, b'"a"': 1, b'"': 2}),
+        ("ids.csv", "0\n907\n42\n15\n", {907: 0, 42: 1, 15: 2}),
+        ("ids.csv", "shelf\n907\n42\n15\n", {907: 0, 42: 1, 15: 2}),
+        ("ids.csv", ",0\n907,2\n42,0\n15,1\n", {907: 2, 42: 0, 15: 1}),
+        ("ids.csv", ",0\n0,907\n1,42\n2,15\n", {907: 0, 42: 1, 15: 2}),
+        ("ids.csv", '"","x"\n"1","c"\n"2","a"\n"3","b"\n', IN_ORDER),
+        ("ids.csv", "Items, March\n\nsku,title\nc,x\na,y\nb,z\n", IN_ORDER),
+        ("ids.csv", "item_id,row\n907.0,2.0\n42.0,0.0\n15.0,1.0\n", {907: 2, 42: 0, 15: 1}),
+        ("ids.csv", '"sku","row"\n"7",2\n"5",0\n"1",1\n', {b"7": 2, b"5": 0, b"1": 1}),
         ("ids.json", '\ufeff{"c": 2, "a": 0, "b": 1}', SHUFFLED),
         ("ids.json", {"9": 1, "-4": 1}, {9: 1, -4: 1}),
         ("ids.json", {"model": 2, "version": 0}, {b"model": 2, b"version": 0}),
         ("ids.csv", 'c\n"a"\nb\n', IN_ORDER),
         ("ids.csv", "user_id\nc\na\nb\n\n", IN_ORDER),
-        ("ids.tsv", 'id\n"\n"a"\n', {b"id": 0, b'"': 1, b'"a"': 2}),
+        ("ids.tsv:@1", 'id\n"\n"a"\n', {b"id": 0, b'"': 1, b'"a"': 2}),
         ("ids.csv:sku", '\ufeffsku,title\r\nc,"x,\r\ny"\r\na,\r\nb,z\r\n,\r\n', IN_ORDER),
         ("ids.csv:sku", "price;sku\n1,5;c\n2;a\n3;b\n", IN_ORDER),
         ("ids.csv:sku", 'row, sku\n2, c\n  \n0, "a"\n1, b\n', SHUFFLED),
@@ -83,39 +129,48 @@ def test_each_source_gives_its_rows(keyed, source, content, expected):
     ("source", "content", "message"),
     [
         ("ids.txt", "a\nb\n", "lists 2 ids, but 'user' has 3 rows"),
-        ("ids.txt", "id\na\nb\nc\n", "lists 4 ids, but 'user' has 3 rows"),
+        ("ids.txt", "d\na\nb\nc\n", "lists 4 ids, but 'user' has 3 rows"),
+        ("ids.txt", "a\nb\n\n", "lists 2 ids"),
+        ("ids.csv", "shelf\n907\n42\n", "'shelf', was taken for a header"),
+        ("ids.txt", "4\nc\t2\na\t0\nb\t1\n", "promises 4 rows"),
+        ("ids.txt", "0 new york\n1 rome\n2 san luis obispo\n", "more than an id"),
+        ("ids.json", {"0": 1, "1": 2, "2": 0}, "from row to id.*user=ids.json:@keys.*user=ids.json:@values"),
+        ("ids.json", {"a": ["c", "a", "b"], "b": ["x", "y", "z"]}, "ids.json:a:@1.*ids.json:b:@1"),
+        ("ids.tsv", "0\t1\n1\t2\n2\t0\n", "ids.tsv:@1:@2.*ids.tsv:@2:@1"),
+        ("ids.tsv", "c\t3\na\t1\nb\t2\n", "more than one way"),
+        ("ids.csv:id", "index,id\n2,c\n0,a\n1,b\n", "ids.csv:id:-.*ids.csv:id:index"),
+        ("ids.csv", "id\n1.23E+18\n7\n8\n", "rounded"),
         ("vocab.txt", "a\nb\n", "lists 2 ids"),
         ("ids.csv", "id\na\nb\n", "lists 2 ids"),
         ("ids.txt", "", "holds no ids"),
-        ("ids.txt", b"a\n\xe9\nc", "not UTF-8"),
-        ("ids.txt", "a\nb\nc".encode("utf-16-le"), "zero bytes"),
-        ("ids.txt", "a" * 600_000, "line of over"),
+        ("ids.txt", b"a\n\xe9\nc", "line 2 is not valid utf-8"),
+        ("ids.txt", "a\nb\nc".encode("utf-16-le"), "is not text"),
+        ("ids.txt", "a\nb\n" + "c" * 300_000, "line 3: a key has at most"),
         ("ids.json", {"a": 0, "b": 3}, "the id 'b' the row 3, but 'user' has 3 rows"),
         ("ids.json", {"a": 0, "b": -1}, "the id 'b' the row -1"),
-        ("ids.json", {"a": 0, "b": 1.5}, "1.5, which is not a row"),
+        ("ids.json", {"a": 0, "b": 1.5}, "1.5.*not a row"),
         ("ids.json", {"a": 0, "b": 2**70}, "not a row"),
-        ("ids.json", {"0": "a"}, "an object from id to row"),
-        ("ids.json", ["a", None, "b"], "item 1 is null"),
-        ("ids.json", ["a", True, "b"], "item 1 is True"),
-        ("ids.json", [["a", 0]], "item 0 is a list"),
+        ("ids.json", {"0": "a"}, "has 1 ids, but 'user' has 3 rows"),
+        ("ids.json", ["a", None, "b"], "record 2 has no key, but 'null'"),
+        ("ids.json", ["a", True, "b"], "record 2 has no key, but 'true'"),
+        ("ids.json", ["a", ["b", "c"], "d"], "record 2 has no key"),
         ("ids.json", '["a", "b", "c"', "not valid JSON"),
         ("ids.json", '["a", "b", "c"] []', "not valid JSON"),
         ("ids.json", '{"a": 0} {"b": 1}', "not valid JSON"),
         ("ids.json", "", "not valid JSON"),
-        ("ids.json:id", "[]", "no columns"),
-        ("ids.csv", "sku,title\na,x\nb,y\nc,z\n", r"\['sku', 'title'\].*FILE:COLUMN"),
-        ("ids.csv", "c,2\na,0\nb,1\n", "first line must name the columns"),
+        ("ids.json:id", "[]", "no 'id'"),
+        ("ids.csv", "sku,user\na,x\nb,y\nc,z\n", "ids.csv:sku:-.*ids.csv:user:-"),
         ("ids.csv:id", "sku\na\nb\nc\n", "no 'id'"),
         ("ids.csv:id", "id,id\na,x\nb,y\nc,z\n", "several columns named 'id'"),
-        ("ids.csv:id", "id,x\na,1\nb\nc,1\n", "line 3 .* 1 fields"),
+        ("ids.csv:id", "id,x\na,1\nb\nc,1\n", "line 3 has 1 cells"),
         ("ids.csv:id", "id,row\na,1\nb,2\nc,3\n", "the row 3"),
-        ("ids.csv:id", "id,row\na,1\nb,x\nc,0\n", "'row' does not hold row numbers"),
-        ("ids.csv:token", "token,id\nc,2\na,0\nb,1\n", "'id' may hold each id's row"),
-        ("ids.csv:id", ",id\n2,c\n0,a\n1,b\n", "'' may hold each id's row"),
-        ("ids.csv:id", "id,row,index\nc,0,1\na,1,0\nb,2,2\n", "'index' may hold"),
+        ("ids.csv:id", "id,row\na,1\nb,x\nc,0\n", "line 3.*not a row number"),
+        ("ids.csv:token", "token,id\nc,2\na,0\nb,1\n", "ids.csv:token:-.*ids.csv:token:id"),
+        ("ids.csv:id", ",id\n2,c\n0,a\n1,b\n", "ids.csv:id:-.*ids.csv:id:@1"),
+        ("ids.csv:id", "id,row,index\nc,0,1\na,1,0\nb,2,2\n", "ids.csv:id:index"),
         ("ids.pkl", "a\nb\nc", "save them as lines"),
         ("tall", None, r"float64 of shape \[5, 2\]"),
-        ("model.npz", None, "FILE:NAME"),
+        ("model.npz:nothing", None, "FILE:NAME"),
         ("nothing", None, "neither a tensor of the checkpoint nor a file"),
     ],
     ids=lambda value: str(value)[:30],
@@ -125,17 +180,63 @@ def test_a_bad_source_is_refused(keyed, source, content, message):
         keyed(source, content)
 
 
+def test_a_list_may_start_after_reserved_rows(keyed):
+    assert rows(keyed("ids.txt", "c\na\nb\n", "tall", first_row="tall=2")) == {b"c": 2, b"a": 3, b"b": 4}
+    assert rows(keyed("ids.csv", ",sku\n0,a\n1,b\n", first_row=1)) == {b"a": 1, b"b": 2}
+    for source, content, message in [
+        ("ids.txt", None, "3 ids from row 1"),
+        ("ids.json", {"a": 2}, "leave --first-row"),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            keyed(source, content, "tall", first_row=1)
+
+
+def test_the_type_of_the_ids_can_be_stated(keyed):
+    assert list(rows(keyed("ids.json", ["7", "5", "1"], key_dtype="int64"))) == [7, 5, 1]
+    assert list(rows(keyed("ids.txt", "7\n5\n1\n", key_dtype="user=string"))) == [b"7", b"5", b"1"]
+
+
+def test_fairseq_puts_four_tokens_first(keyed):
+    checkpoint = keyed("dict.en.txt", "pear 90\n", "tall")
+    assert rows(checkpoint) == {b"<s>": 0, b"<pad>": 1, b"</s>": 2, b"<unk>": 3, b"pear": 4}
+    assert checkpoint.key_maps[0].fallback == FixedRow(3)
+
+
+def test_added_tokens_join_the_vocabulary_beside_them(keyed, here):
+    (here / "added_tokens.json").write_text('{"b": 2}')
+    assert rows(keyed("vocab.json", {"c": 0, "a": 1})) == rows(keyed("vocab.txt", "c\na\n")) == IN_ORDER
+
+
+def test_what_spark_and_nvtabular_save(keyed):
+    pq.write_table(pa.table({"labelsArray": [[["c", "a", "b"]]]}), "indexer.parquet")
+    assert rows(keyed("indexer.parquet")) == IN_ORDER
+    index = json.dumps({"index_columns": [{"kind": "range", "name": None, "start": 3, "stop": 5, "step": 1}]})
+    pq.write_table(pa.table({"item": [907, 42], "item_size": [9, 4]}, metadata={"pandas": index}), "unique.parquet")
+    assert rows(keyed("unique.parquet", matrix="tall")) == {907: 3, 42: 4}
+
+
 @pytest.mark.parametrize(
-    ("source", "content", "warning"),
+    ("ids", "expected"),
     [
-        ("ids.txt", "c\t2\na\t0\nb\t1\n", "each whole line"),
-        ("ids.txt", "c \na \nb \n", "each whole line"),
-        ("ids.txt", "4.200000000000000000e+01\n3.0\n1.0\n", "each whole line"),
-        ("ids.csv:id", "id,index\nc,2\na,0\nb,1\n", "taken from the column 'index'"),
+        (["c", "a", "b"], IN_ORDER),
+        (np.array(["c", "a", "b"]), IN_ORDER),
+        (np.array(["7", "5", "1"], object), {b"7": 0, b"5": 1, b"1": 2}),
+        (np.array([907, 42, 3]), {907: 0, 42: 1, 3: 2}),
+        ({np.int64(0): 1, np.int64(1): 2, np.int64(2): 0}, {0: 1, 1: 2, 2: 0}),
+        ({"c": 2, "a": 0, "b": 1}, SHUFFLED),
+        ({0: "c", 1: "a", 2: "b"}, IN_ORDER),
     ],
 )
-def test_a_doubtful_source_brings_a_warning(keyed, source, content, warning):
-    assert warning in keyed(source, content).warnings[0]
+def test_python_gives_ids_without_a_file(ids, expected):
+    assert rows(opened("model.npz", keys={"user": ids})) == expected
+
+
+def test_ids_from_python_need_an_order_and_are_not_sent_to_workers():
+    with pytest.raises(OptionError, match="not set"):
+        ReadOptions(keys={"user": {"a", "b"}})
+    one, other = (ReadOptions(keys={"user": [f"secret-{n}"]}) for n in range(2))
+    assert one != other
+    assert b"secret" not in pickle.dumps(one) + repr(one).encode()
 
 
 def test_a_repeated_id_is_passed_on_for_the_writer_to_refuse(keyed):
@@ -151,7 +252,8 @@ def test_another_encoding_can_be_stated(keyed):
     [
         (np.array([5, -1, 9], ">i4"), {5: 0, -1: 1, 9: 2}),
         (np.array([[5], [2**63], [9]], np.uint64), {5: 0, 2**63: 1, 9: 2}),
-        (np.array(["5", "1", "9"]), {5: 0, 1: 1, 9: 2}),
+        (np.array(["5", "1", "9"]), {b"5": 0, b"1": 1, b"9": 2}),
+        (np.array([5.0, 1.0, 9.0]), {5: 0, 1: 1, 9: 2}),
         (np.array([b"c", b"a", b"b"]), IN_ORDER),
     ],
 )
@@ -166,8 +268,8 @@ def test_parquet(keyed):
     pq.write_table(pa.table({**columns, "price": [1.5, 2, 3], "tags": [[1], [2], []]}), "ids.parquet", row_group_size=2)
     assert rows(keyed("ids.parquet:sku")) == rows(keyed("ids.parquet:category")) == IN_ORDER
     assert rows(keyed("ids.parquet:number")) == {9: 0, 30: 1, -1: 2}
-    for column, fault in (("gap", "nulls"), ("price", "double")):
-        with pytest.raises(CheckpointError, match=f"holds {fault}"):
+    for column, fault in (("gap", "null"), ("price", "1.5 is a float64")):
+        with pytest.raises(CheckpointError, match=fault):
             keyed(f"ids.parquet:{column}")
 
 
@@ -213,7 +315,7 @@ def test_a_tokenizer_may_have_fewer_tokens_than_the_matrix_has_rows(keyed, model
     added = [{"id": 0, "content": "c"}, {"id": 2, "content": "b"}]
     checkpoint = keyed("tokenizer.json", {"version": "1.0", "added_tokens": added, "model": model}, "tall")
     assert (rows(checkpoint), checkpoint.key_maps[0].fallback) == (IN_ORDER, fallback)
-    assert "3 of the 5 rows" in checkpoint.warnings[0]
+    assert "3 of the 5 rows" in said(checkpoint)
 
 
 def test_so_may_the_vocab_txt_of_bert(keyed):
@@ -252,11 +354,11 @@ def test_a_relative_path_is_tried_here_and_then_beside_the_checkpoint(here):
     for source in ("run", "run/user.npy"):
         assert rows(opened(source, keys="user=ids.txt")) == IN_ORDER
     (here / "ids.txt").write_text("c\na\nb")
-    assert opened("run", keys="user=ids.txt").warnings == []
+    assert opened("run", keys="user=ids.txt").findings == []
     (here / "ids.txt").write_text("a\nb\nc")
-    checkpoint = opened("run", keys="user=ids.txt")
-    assert rows(checkpoint) == SHUFFLED
-    assert "run/ids.txt is beside the checkpoint and differs" in checkpoint.warnings[0]
+    with pytest.raises(CheckpointError, match=r"run/ids\.txt, which differ"):
+        opened("run", keys="user=ids.txt")
+    assert rows(opened("run", keys={"user": here / "ids.txt"})) == SHUFFLED
 
 
 @pytest.mark.parametrize("name", ["ids.npy", "ids.parquet"])

@@ -1,0 +1,120 @@
+"""Sheets of Python values: the records of a JSON file, or ids that are held in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any
+
+import orjson
+import pyarrow as pa
+
+from kvexport.checkpoints.columns.sheet import KEYS, MAX_COLUMNS, VALUES, Block, Column, Sheet, batched, letters
+from kvexport.checkpoints.columns.syntax import PLAIN_INTEGER, Kind, cell_kind, is_fraction, usual_kind
+from kvexport.checkpoints.columns.text import BLOCK_CHARACTERS, quoted
+from kvexport.errors import CheckpointError, UnreachableError
+
+SAMPLE_RECORDS = 50
+_KINDS: dict[type, Kind] = {int: "integer", float: "float", str: "text", bytes: "text"}
+
+Numbered = Iterator[tuple[int, Any]]
+
+
+@dataclass
+class Records(Sheet):
+    """A record is a dict of fields, a list of them, or one value."""
+
+    origin: str
+    read: Callable[[], Numbered]
+    unit: str = "record"  # What the records' numbers count.
+    has_text_keys: bool = False  # JSON can only write an object's keys as strings, so there "7" may be a number.
+
+    @classmethod
+    def of(cls, origin: str, values: Iterable[Any]) -> Records:
+        if isinstance(values, Mapping):
+            return cls(origin, lambda: enumerate(({KEYS: k, VALUES: v} for k, v in values.items()), 1), "item")
+        return cls(origin, lambda: enumerate(values, 1), "item")
+
+    @cached_property
+    def columns(self) -> Sequence[Column]:
+        sample: list[Any] = []
+        try:
+            sample.extend(record for _, record in islice(self.read(), SAMPLE_RECORDS))
+        except UnreachableError:
+            raise
+        except CheckpointError:
+            if not sample:  # Otherwise reading the rows will report it.
+                raise
+        if sample and isinstance(sample[0], dict):
+            fields = [record for record in sample if isinstance(record, dict)]
+            names = islice(dict.fromkeys(name for record in fields for name in record), MAX_COLUMNS)
+            return [self._column(at, n, [row[n] for row in fields if n in row]) for at, n in enumerate(names)]
+        rows = [record if isinstance(record, list | tuple) else [record] for record in sample] or [[]]
+        width = len(rows[0]) if len(rows[0]) <= MAX_COLUMNS else 0
+        found = (self._column(at, letters(at), [row[at] for row in rows if at < len(row)]) for at in range(width))
+        return [replace(column, lettered=True) for column in found]
+
+    def _column(self, position: int, name: str, values: Sequence[Any]) -> Column:
+        cells = [cell.decode(errors="replace") if isinstance(cell, bytes) else cell for cell in map(_cell, values)]
+        if name == KEYS and self.has_text_keys:
+            are_integers = all(map(PLAIN_INTEGER.fullmatch, cells))
+            return Column(position, name, "integer" if are_integers else "text", cells, spelling="exact")
+        is_marked = any(isinstance(value, str | bytes) for value in values)
+        kind = usual_kind(map(_kind, values))
+        return Column(position, name, kind, cells, spelling="string" if is_marked else "loose")
+
+    def blocks(self, keys: Sequence[Column], values: Sequence[Column] = ()) -> Iterator[Block]:
+        size = 64 + sum(len(column.cells[0]) + 16 for column in self.columns)
+        for batch in batched(self.read(), BLOCK_CHARACTERS // size + 1):
+            cells = [self._cells(batch, column, is_key=True) for column in keys]
+            cells += [self._cells(batch, column, is_key=False) for column in values]
+            yield Block(cells, partial(self._at_row, batch))
+
+    def _cells(self, batch: Sequence[tuple[int, Any]], column: Column, *, is_key: bool) -> Any:
+        width, cells = len(self.columns), []
+        for number, record in batch:
+            if not column.lettered:
+                if not isinstance(record, dict) or column.name not in record:
+                    raise CheckpointError(f"{self._at(number)} has no {quoted(column.name)}; mend or remove it")
+                record = record[column.name]
+            elif isinstance(record, list | tuple) and len(record) == width:
+                record = record[column.position or 0]
+            elif width > 1:
+                raise CheckpointError(f"{self._at(number)} lacks the {width} items of the others; mend or remove it")
+            if is_key and type(record) not in _KINDS:
+                raise CheckpointError(f"{self._at(number)} has no key, but {quoted(_cell(record))}; mend or remove it")
+            cells.append(_cell(record))
+        return pa.array(cells)
+
+    def _at_row(self, batch: Sequence[tuple[int, Any]], row: int) -> str:
+        return self._at(batch[row][0])
+
+    def _at(self, number: int) -> str:
+        return f"{self.origin}, {self.unit} {number}"
+
+
+def is_vector(value: Any) -> bool:
+    value = _dense(value)
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):  # A batch of one.
+        value = value[0]
+    items = value[:8] if isinstance(value, list) else []
+    # json.dump refuses NumPy's floats, so scripts often turn them into strings.
+    return any(type(item) in (int, float) or (isinstance(item, str) and is_fraction(item)) for item in items)
+
+
+def _kind(value: Any) -> Kind:
+    is_printed_list = isinstance(value, str) and value.startswith("[") and cell_kind(value) == "list"
+    return "list" if is_printed_list or is_vector(value) else _KINDS.get(type(value), "other")
+
+
+def _dense(value: Any) -> Any:
+    """Spark writes a dense vector as {"type": 1, "values": [...]}."""
+    return value.get("values") if isinstance(value, dict) and value.get("type") == 1 else value
+
+
+def _cell(value: Any) -> Any:
+    if type(value) in _KINDS:
+        return value if isinstance(value, str | bytes) else repr(value)
+    return orjson.dumps(_dense(value), repr).decode().replace('"', "")

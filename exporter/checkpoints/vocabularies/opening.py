@@ -1,0 +1,190 @@
+"""From a source of ids to its readings. `height` is that of their matrix; without one, only the ids are wanted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from kvexport.checkpoints import numpy
+from kvexport.checkpoints.checkpoint import Checkpoint, Slice, Stream, Tensor
+from kvexport.checkpoints.columns.arrow import Arrow
+from kvexport.checkpoints.columns.cells import DELIMITERS
+from kvexport.checkpoints.columns.compression import decompressed_head
+from kvexport.checkpoints.columns.delimited import Delimited
+from kvexport.checkpoints.columns.json import json_sheets
+from kvexport.checkpoints.columns.layout import Layout, find_layout
+from kvexport.checkpoints.columns.parts import Joined, datasets_in, is_arrow, is_parquet, named_datasets_in
+from kvexport.checkpoints.columns.records import Records
+from kvexport.checkpoints.columns.sheet import ROW_NAME, SAMPLE_ROWS, VALUES, Block, Column, Sheet, is_key_name
+from kvexport.checkpoints.columns.syntax import NUMBER
+from kvexport.checkpoints.columns.text import UNMARKED, TextFile
+from kvexport.checkpoints.files import Location
+from kvexport.checkpoints.options import GivenIds, ReadOptions
+from kvexport.checkpoints.pytorch import reader as pytorch
+from kvexport.checkpoints.vocabularies.choice import readings_in
+from kvexport.checkpoints.vocabularies.lines import WHOLE_LINES, is_csv, readings_of_lines
+from kvexport.checkpoints.vocabularies.reading import Reading
+from kvexport.checkpoints.vocabularies.sources import IdFile, Saved
+from kvexport.checkpoints.vocabularies.tokenizers import tokenizer_in, with_added_tokens
+from kvexport.dtypes import name_of
+from kvexport.errors import CheckpointError
+
+NOT_READ = (".pkl", ".pickle", ".model", ".xlsx")
+
+
+def readings_of_given(given: GivenIds, height: int) -> list[Reading]:
+    ids, origin = given.ids, "the value of keys"
+    if isinstance(ids, np.ndarray):
+        stream = Stream(len(ids), lambda: iter([Slice((0,) * ids.ndim, ids)]))
+        return readings_in(_TensorSheet(origin, Tensor("", ids.dtype, ids.shape, [stream])), None, height)
+    readings = readings_in(Records.of(origin, ids), None, height)
+    # A dict goes from id to row, unless it cannot.
+    return [replace(r, trust="possible") if isinstance(ids, dict) and r.trust == "likely" else r for r in readings]
+
+
+def readings_of_saved(checkpoint: Checkpoint, saved: Saved, height: int) -> list[Reading]:
+    return readings_in(_saved_sheet(checkpoint, saved.name, repr(saved.name)), saved.selector, height)
+
+
+def readings_of_file(source: IdFile, encoding: str | None, height: int | None) -> list[Reading]:
+    file, selector = source
+    if file.is_dir():
+        return _of_directory(file, selector, encoding, height)
+    if is_parquet(file) or is_arrow(file):
+        return readings_in(_labels_in(Arrow(file, not is_arrow(file))), selector, height)
+    if reader := next((reader for reader in (numpy, pytorch) if reader.recognise(file)), None):
+        inside: Checkpoint = reader.read(file, ReadOptions())
+        names = [
+            *(entry.name for entry in inside.entries if len(entry.shape) < 2 or entry.shape[1] == 1),
+            *inside.containers,
+        ]
+        names = names or [entry.name for entry in inside.entries]
+        sheets = {name: _saved_sheet(inside, name, f"{file}:{name}") for name in names}
+        is_lone = len(inside.entries) + len(inside.containers) == 1 and selector is None
+        return _of_members(file, {"": sheets[names[0]]} if is_lone else sheets, selector, height)
+    text = TextFile(file, encoding)
+    if file.name.lower().endswith(NOT_READ):
+        raise CheckpointError(f"{file}: ids are not read from such files; save them as lines or as JSON")
+    if not text.head and decompressed_head(file, 8).strip(b"\xef\xbb\xbf"):
+        raise CheckpointError(f"{file} is not text; save the ids as lines or as JSON. {UNMARKED}")
+    is_json = ".json" in file.name.lower() or (text.looks_like_json and text.head.lstrip()[:2] in ('{"', '["'))
+    text = TextFile(file) if is_json else text
+    if selector is None and height and (tokenizer := tokenizer_in(text)):
+        readings = [tokenizer]
+    elif is_json and selector != WHOLE_LINES:
+        readings = _of_members(file, json_sheets(text), selector, height)
+    elif selector != WHOLE_LINES and (layout := _table_in(text, selector)):
+        readings = readings_in(Delimited(text, layout), selector, height)
+    else:
+        readings = readings_of_lines(text, selector, for_rows=height is not None)
+    return with_added_tokens(text, readings) if height else readings
+
+
+def _of_members(file: Location, sheets: Mapping[str, Sheet], selector: str | None, height: int | None) -> list[Reading]:
+    """Each sheet is under its path in the file. One that was not named must fit exactly."""
+    for path in sorted(filter(None, sheets), key=len, reverse=True):
+        if selector == path or (selector or "").startswith(f"{path}:"):
+            return readings_in(sheets[path], (selector or "")[len(path) + 1 :] or None, height, f"{path}:")
+    whole, members = sheets.get(""), {path: sheet for path, sheet in sheets.items() if path}
+    if whole and (not members or (selector or "").startswith("@") or selector in [c.name for c in whole.columns]):
+        return readings_in(whole, selector, height)
+    readings = readings_in(whole, None, height) if whole and whole.columns[-1].name != VALUES else []
+    for path, sheet in members.items() if selector is None else ():
+        if any(c.kind == "text" or c.is_whole for c in sheet.columns) and not ROW_NAME.fullmatch(path.split(".")[-1]):
+            readings += [replace(one, trust="possible") for one in readings_in(sheet, None, height, f"{path}:")]
+    if selector is not None or not readings:
+        raise CheckpointError(f"{file} holds {list(members)!s:.300}; name the one with the ids, as FILE:NAME")
+    return readings
+
+
+def _of_directory(folder: Location, selector: str | None, encoding: str | None, height: int | None) -> list[Reading]:
+    datasets = datasets_in(folder, is_parquet) or named_datasets_in(folder)
+    if len(datasets) != 1:
+        raise CheckpointError(f"{folder} is a directory, and not of one table's parts; name the file of ids")
+    readings = readings_of_file(IdFile(datasets[0].largest.file, selector), encoding, height)
+    model = readings[0].sheet
+    if len(datasets[0].parts) == 1:
+        return readings
+    if isinstance(model, Arrow | Delimited):
+        sheet = Joined(datasets[0], model, model.like)
+        if readings := [one for one in readings_in(sheet, selector, height) if one.rows or height is None]:
+            return readings
+    raise CheckpointError(f"{folder} is in several parts, whose order is unsure; name a column of rows, as :COLUMN")
+
+
+def _table_in(text: TextFile, selector: str | None) -> Layout | None:
+    """The layout of its columns, if its lines are more than an id each."""
+
+    def is_name(cell: str) -> bool:
+        return bool(cell) and (is_key_name(cell) if selector is None else f":{cell}:" in f":{selector}:")
+
+    def is_table(layout: Layout) -> bool:
+        columns, delimiter = layout.columns, layout.dialect.delimiter
+        even = sum(len(row) == layout.dialect.width for row in layout.rows) * 10 >= len(layout.rows) * 9
+        if len(columns) < 2 or (selector and any(map(is_name, layout.header or ()))):
+            return len(columns) > 1
+        if delimiter in "\t\x01" or (delimiter != " " and is_csv(text)) or (selector or "@1") != "@1":
+            return even
+        has_numbers = any(column.is_numeric and all(map(NUMBER.fullmatch, column.cells)) for column in columns)
+        return even and has_numbers and not columns[0].repeats
+
+    def rank(layout: Layout) -> tuple[bool, bool]:
+        return any(map(is_name, layout.header or ())), any(column.is_numeric for column in layout.columns)
+
+    delimiters = [d for d in (*DELIMITERS, " ") if any(d in line for line in text.sample[-SAMPLE_ROWS:])]
+    layouts = [
+        layout for d in delimiters if (layout := find_layout(text.sample, d, None, is_name)) and is_table(layout)
+    ]
+    layout = max(layouts, key=rank, default=None)
+    if layout and text.file.name.endswith(".vocab"):  # SentencePiece quotes nothing.
+        return replace(layout, dialect=layout.dialect._replace(quotes=False))
+    return layout
+
+
+def _labels_in(sheet: Arrow) -> Sheet:
+    """Spark's StringIndexer saves one row, which holds the list."""
+    if sheet.rows != 1 or sheet.fields.names not in (["labelsArray"], ["labels"]):
+        return sheet
+    [labels] = next(sheet.batches(sheet.fields.names, 1)).column(0).to_pylist()
+    lists = labels if sheet.fields.names == ["labelsArray"] else [labels]
+    if len(lists) != 1:
+        raise CheckpointError(f"{sheet.file} is a StringIndexer of {len(lists)} columns; save one's labels as JSON")
+    return Records.of(sheet.origin, lists[0])
+
+
+def _saved_sheet(checkpoint: Checkpoint, name: str, origin: str) -> Sheet:
+    tensor = next((one for one in checkpoint.entries if one.name == name and isinstance(one, Tensor)), None)
+    return _TensorSheet(origin, tensor) if tensor else Records.of(origin, checkpoint.containers[name]())
+
+
+@dataclass
+class _TensorSheet(Sheet):
+    origin: str
+    tensor: Tensor
+
+    @cached_property
+    def columns(self) -> Sequence[Column]:
+        dtype, shape = self.tensor.dtype, self.tensor.shape
+        if self.tensor.refusal:
+            raise CheckpointError(f"{self.origin} cannot give ids, as {self.tensor.refusal}")
+        if dtype.kind not in "iufO" or not shape or shape[1:] not in ((), (1,)):
+            raise CheckpointError(
+                f"{self.origin} is {name_of(dtype)} of shape {list(shape)}, but ids are a list of integers or strings"
+            )
+        first: list[Any] = next((block.cells[0][:SAMPLE_ROWS].to_pylist() for block in self.blocks([])), [])
+        if dtype.hasobject:
+            return [Column(0, "A", "text", [cell.decode(errors="replace") for cell in first], True, "string")]
+        return [Column(0, "A", "float" if dtype.kind == "f" else "integer", list(map(str, first)), True, dtype=dtype)]
+
+    def blocks(self, keys: Sequence[Column], values: Sequence[Column] = ()) -> Iterator[Block]:
+        for (row, *_), ids in (block for stream in self.tensor.streams for block in stream.read()):
+            cells = pa.array(ids.reshape(-1), pa.large_binary() if ids.dtype.hasobject else None)
+            yield Block([cells], partial(self._at, row), row)
+
+    def _at(self, first: int, row: int) -> str:
+        return f"{self.origin}, item {first + row + 1}"
