@@ -1,11 +1,12 @@
-"""Streams over arrays that lie in a file as plain row-major bytes, which is how most formats keep them."""
+"""Arrays that are read some rows at a time, and streams over them. Most formats keep them as row-major bytes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,50 @@ from kvexport.dtypes import STRING, Array, DType, key_type_of
 from kvexport.errors import CheckpointError
 
 MAX_RANK = 32
+STRING_OVERHEAD = 64  # About what a `bytes` object in an array takes, beside its text.
+
+
+class SavedArray(ABC):
+    name: str  # For messages.
+    file: Location
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def row_bytes(self) -> int:
+        """The memory that a row takes, on average."""
+        return self.width * (STRING_OVERHEAD if self.dtype == STRING else self.dtype.itemsize)
+
+    @abstractmethod
+    def blocks(self, start: int, stop: int, step: int) -> Iterator[Array]:
+        """Rows [start, stop), `step` at a time. Checksums are checked if that is all of them."""
+
+    def all_blocks(self) -> Iterator[Array]:
+        return self.blocks(0, self.rows, block_rows(self))
+
+    def slices(self, start: int, stop: int) -> Iterator[Slice]:
+        for block in self.blocks(start, stop, block_rows(self)):
+            yield Slice((start, *(0 for _ in self.shape[1:])), block) if self.shape else Slice((), block.reshape(()))
+            start += len(block)
+
+    def check(self) -> None:
+        for _ in self.slices(0, self.rows):
+            pass
+
+    def in_file(self, keys: SavedArray) -> InFile | None:
+        """Its rows as the vectors of these keys, if they lie in the file just as they are read."""
+        return None
+
+    def stream(self) -> Stream[Slice]:
+        return Stream(self.rows, partial(self.slices, 0, self.rows), self.slices, checker(self))
 
 
 @dataclass(frozen=True)
@@ -26,10 +71,10 @@ class Crc:
 
 
 @dataclass(frozen=True)
-class RawArray:
+class RawArray(SavedArray):
     """An array in a file. Making one checks that the file is long enough for it."""
 
-    name: str  # For messages.
+    name: str
     file: Location
     offset: int
     stored_dtype: DType  # May be big-endian; blocks are always native.
@@ -40,49 +85,30 @@ class RawArray:
         check_shape(self.shape, f"{self.file}: {self.name!r}")
         self.file.require(self.offset, self.nbytes, repr(self.name))
 
-    @property
-    def dtype(self) -> DType:
+    @cached_property
+    def dtype(self) -> DType:  # type: ignore[override]
         return self.stored_dtype if self.stored_dtype.isnative else self.stored_dtype.newbyteorder("=")
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.stored_dtype.itemsize
-
-    @property
-    def rows(self) -> int:
-        return self.shape[0] if self.shape else 1
-
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * self.stored_dtype.itemsize
+        return self.rows * self.row_bytes
 
     def blocks(self, start: int, stop: int, step: int) -> Iterator[Array]:
-        """Rows [start, stop), `step` at a time. The checksum is checked if that is all of them."""
-        sizes = (min(step, stop - row) for row in range(start, stop, step))
-        shapes = ((size, *self.shape[1:]) for size in sizes)
-        return self._read(start * self.row_bytes, shapes, whole=(start, stop) == (0, self.rows))
+        return self._read(start, stop, ((min(step, stop - row), *self.shape[1:]) for row in range(start, stop, step)))
 
-    def slices(self, origin: tuple[int, ...], start: int, stop: int) -> Iterator[Slice]:
-        """Rows [start, stop) in boxes of bounded size, however wide a row is."""
-        row = math.prod(self.shape[1:])
-        boxes = list(boxes_of(self.shape, start * row, stop * row, BLOCK_BYTES // self.dtype.itemsize))
-        whole = (start, stop) == (0, self.rows)
-        blocks = self._read(start * self.row_bytes, (shape for _, shape in boxes), whole=whole)
-        for values, (corner, _) in zip(blocks, boxes, strict=True):
-            yield Slice(tuple(a + b for a, b in zip(origin, corner, strict=True)), values)
+    def slices(self, start: int, stop: int) -> Iterator[Slice]:
+        """In boxes of bounded size, however wide a row is."""
+        boxes = list(boxes_of(self.shape, start * self.width, stop * self.width, BLOCK_BYTES // self.dtype.itemsize))
+        for values, box in zip(self._read(start, stop, (box.shape for box in boxes)), boxes, strict=True):
+            yield Slice(box.start, values)
 
-    def in_file(self, keys: Callable[[int], Iterator[Array]]) -> InFile | None:
-        """Its rows as the vectors of these keys, unless their bytes must be swapped."""
-        return InFile(keys, self.file, self.offset) if self.stored_dtype.isnative else None
+    def in_file(self, keys: SavedArray) -> InFile | None:
+        plain = InFile(lambda step: map(as_keys, keys.blocks(0, keys.rows, step)), self.file, self.offset)
+        return plain if self.stored_dtype.isnative else None
 
-    def check(self) -> None:
-        if self.crc:
-            for _ in self.slices((0,) * len(self.shape), 0, self.rows):
-                pass
-
-    def _read(self, skip: int, shapes: Iterator[tuple[int, ...]], *, whole: bool) -> Iterator[Array]:
-        offset, found = self.offset + skip, 0
-        crc = self.crc if whole else None
+    def _read(self, start: int, stop: int, shapes: Iterator[tuple[int, ...]]) -> Iterator[Array]:
+        offset, found = self.offset + start * self.row_bytes, 0
+        crc = self.crc if (start, stop) == (0, self.rows) else None
         for shape in shapes:
             data = self.file.read(offset, math.prod(shape) * self.stored_dtype.itemsize)
             offset += len(data)
@@ -102,17 +128,6 @@ def check_shape(shape: tuple[Any, ...], where: str) -> None:
         raise CheckpointError(f"{where} claims the impossible shape {str(list(shape))[:200]}")
 
 
-def tensor_stream(array: RawArray, origin: tuple[int, ...] | None = None) -> Stream[Slice]:
-    """A whole tensor, or the slice of one that starts at `origin`."""
-    corner = origin or (0,) * len(array.shape)
-    return Stream(
-        rows=array.rows,
-        read=lambda: array.slices(corner, 0, array.rows),
-        read_range=lambda start, stop: array.slices(corner, start, stop),
-        check=array.check if array.crc else None,
-    )
-
-
 def shifted(stream: Stream[Slice], origin: tuple[int, ...]) -> Stream[Slice]:
     """The stream of a part, placed in the tensor where it starts at `origin`."""
 
@@ -124,31 +139,53 @@ def shifted(stream: Stream[Slice], origin: tuple[int, ...]) -> Stream[Slice]:
     return replace(stream, read=partial(placed, stream.read), read_range=ranged)
 
 
+def block_rows(*arrays: SavedArray) -> int:
+    return max(1, BLOCK_BYTES // max(1, sum(array.row_bytes for array in arrays)))
+
+
+def side_by_side(arrays: Sequence[SavedArray], start: int, stop: int) -> Iterator[tuple[Array, ...]]:
+    return zip(*(array.blocks(start, stop, block_rows(*arrays)) for array in arrays), strict=True)
+
+
+def checker(*arrays: SavedArray) -> Callable[[], None] | None:
+    """None if there is no checksum, so that nothing is read for one."""
+    summed = [array for array in arrays if not isinstance(array, RawArray) or array.crc]
+
+    def check() -> None:
+        for array in summed:
+            array.check()
+
+    return check if summed else None
+
+
+def require_same_rows(keys: SavedArray, values: SavedArray) -> None:
+    if keys.rows != values.rows:
+        raise CheckpointError(
+            f"{keys.file}: {keys.name!r} has {keys.rows} keys, but {values.name!r} has {values.rows} rows. "
+            "The checkpoint is damaged; save it again"
+        )
+
+
 def as_keys(block: Array) -> Array:
     keys = block.reshape(-1)
     return keys if keys.dtype == STRING else keys.astype(key_type_of(keys.dtype), copy=False)
 
 
-def table_stream(keys: RawArray, vectors: RawArray) -> Stream[KeyedRows]:
-    """Integer keys [n] beside their vectors [n] or [n, ...]."""
-    if keys.rows != vectors.rows:
-        raise CheckpointError(
-            f"{keys.file}: {keys.name!r} has {keys.rows} keys, but {vectors.name!r} has {vectors.rows} rows"
-        )
-    step = max(1, BLOCK_BYTES // (vectors.row_bytes + 8))
+def table_stream(
+    keys: SavedArray, values: SavedArray, wanted: Callable[[Array], Array] | None = None
+) -> Stream[KeyedRows]:
+    """Keys [n] beside their rows [n, ...]. `wanted` gives a mask of the keys to keep."""
+    require_same_rows(keys, values)
 
     def read_range(start: int, stop: int) -> Iterator[KeyedRows]:
-        for ids, rows in zip(keys.blocks(start, stop, step), vectors.blocks(start, stop, step), strict=True):
-            yield KeyedRows(as_keys(ids), rows.reshape(len(rows), -1))
+        for ids, vectors in side_by_side((keys, values), start, stop):
+            block = KeyedRows(as_keys(ids), vectors.reshape(len(vectors), -1))
+            yield from selected(block, wanted(block.keys)) if wanted else [block]
 
-    def check() -> None:
-        keys.check()
-        vectors.check()
+    in_file = None if wanted else values.in_file(keys)
+    return Stream(keys.rows, partial(read_range, 0, keys.rows), read_range, checker(keys, values), in_file=in_file)
 
-    return Stream(
-        rows=keys.rows,
-        read=lambda: read_range(0, keys.rows),
-        read_range=read_range,
-        check=check if keys.crc or vectors.crc else None,
-        in_file=vectors.in_file(lambda step: map(as_keys, keys.blocks(0, keys.rows, step))),
-    )
+
+def selected(block: KeyedRows, mask: Array) -> Iterator[KeyedRows]:
+    if mask.any():
+        yield block if mask.all() else KeyedRows(block.keys[mask], block.vectors[mask])

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 import msgspec
 import numpy as np
 
-from kvexport.checkpoints.arrays import RawArray, table_stream, tensor_stream
+from kvexport.checkpoints.arrays import RawArray, table_stream
 from kvexport.checkpoints.checkpoint import Checkpoint, SavedEntry, Table, Tensor
 from kvexport.checkpoints.entries import Unreadable, checkpoint_of, is_optimizer_state
 from kvexport.checkpoints.files import Location
@@ -114,7 +114,7 @@ def _tensor(name: str, block: Block) -> Tensor | Unreadable:
     optimizer = is_optimizer_state(name) or SPARSE_OPTIMIZER.match(name) is not None
     if isinstance(block, Unreadable):
         return Unreadable(name, block.reason, optimizer)
-    return Tensor(name, block.dtype, block.shape, [tensor_stream(block)], optimizer)
+    return Tensor(name, block.dtype, block.shape, [block.stream()], optimizer)
 
 
 def _tables(

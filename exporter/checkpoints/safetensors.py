@@ -2,7 +2,7 @@
 
 import json
 
-from kvexport.checkpoints.arrays import RawArray, tensor_stream
+from kvexport.checkpoints.arrays import RawArray
 from kvexport.checkpoints.checkpoint import Checkpoint, SavedEntry, Tensor
 from kvexport.checkpoints.entries import STEP_NAMES, Unreadable, checkpoint_of, is_optimizer_state
 from kvexport.checkpoints.files import Location
@@ -38,7 +38,7 @@ def _read_file(file: Location) -> Checkpoint:
     found: list[SavedEntry | Unreadable] = [restored_entry(file, entry, arrays) for entry in restored]
     parts = {part for entry in restored for part in entry.parts.values()}
     found += [
-        Tensor(name, array.dtype, array.shape, [tensor_stream(array)], is_optimizer_state(name))
+        Tensor(name, array.dtype, array.shape, [array.stream()], is_optimizer_state(name))
         if isinstance(array, RawArray)
         else array
         for name, array in arrays.items()

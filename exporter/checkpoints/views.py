@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvexport.boxes import Box, boxes_of
-from kvexport.checkpoints.arrays import check_shape
+from kvexport.checkpoints.arrays import STRING_OVERHEAD, check_shape
 from kvexport.checkpoints.checkpoint import BLOCK_BYTES, Slice, Stream
 from kvexport.checkpoints.spans import ReadAt, Span
 from kvexport.dtypes import STRING, Array, DType
@@ -18,7 +18,6 @@ from kvexport.errors import CheckpointError
 
 MAX_REPEATED_BYTES = 1 << 30  # Strides of 0 let a few bytes claim to be a tensor of any size.
 SEEK_BYTES = 16 << 10  # Reading through a shorter gap is faster than seeking past it.
-STRING_OVERHEAD = 64  # About what each element takes once it is a Python object.
 
 
 @dataclass(frozen=True)

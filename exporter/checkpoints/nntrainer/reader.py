@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import PurePosixPath, PureWindowsPath
 
-from kvexport.checkpoints.arrays import RawArray, tensor_stream
+from kvexport.checkpoints.arrays import RawArray
 from kvexport.checkpoints.checkpoint import Checkpoint, Tensor
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.nntrainer.ini import Description, is_description, read_description
@@ -103,7 +103,7 @@ def _tensors(file: Location, contents: Contents) -> list[Tensor]:
                 name,
                 array.dtype,
                 array.shape,
-                [tensor_stream(array)],
+                [array.stream()],
                 optimizer=stored.optimizer,
                 embedding=stored.embedding,
                 same_as=None if name == owner else owner,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvexport.checkpoints.arrays import RawArray, table_stream, tensor_stream
+from kvexport.checkpoints.arrays import RawArray, table_stream
 from kvexport.checkpoints.checkpoint import BLOCK_BYTES, KeyedRows, SavedEntry, Stream
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.restored.description import Described, changed, slices_of
@@ -54,7 +54,7 @@ def restored_entry(file: Location, entry: Described, arrays: Mapping[str, object
         return entry.as_tensor([Stream(rows, lambda: slices_of(entry.shape, _strings(entry, parts)))])
     values = replace(parts["values"], stored_dtype=dtype_named(entry.dtype), shape=entry.shape)
     if entry.key_type is None:
-        return entry.as_tensor([tensor_stream(values)])
+        return entry.as_tensor([values.stream()])
     if entry.key_type != "string":
         return entry.as_table([table_stream(parts["keys"], values)])
 

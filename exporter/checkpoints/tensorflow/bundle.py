@@ -11,10 +11,10 @@ import google_crc32c
 import numpy as np
 
 from kvexport.boxes import Box
-from kvexport.checkpoints.arrays import Crc, RawArray, check_shape
+from kvexport.checkpoints.arrays import Crc, RawArray, SavedArray, check_shape
+from kvexport.checkpoints.checkpoint import InFile
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.tensorflow import protos
-from kvexport.checkpoints.tensorflow.columns import Column, rows_of, width_of
 from kvexport.checkpoints.tensorflow.index import read_index, unmask
 from kvexport.checkpoints.tensorflow.locate import suffixed
 from kvexport.checkpoints.tensorflow.strings import StringArray
@@ -37,7 +37,7 @@ OPAQUE_DTYPES = {20: "a resource", 21: "a variant"}
 
 class Part(NamedTuple):
     start: tuple[int, ...]
-    array: Column
+    array: SavedArray
 
     @property
     def box(self) -> Box:
@@ -45,8 +45,8 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Variable:
-    """An entry of the index, and a Column however it was sliced. Its parts are sorted and cover it exactly."""
+class Variable(SavedArray):
+    """An entry of the index, however it was sliced. Its parts are sorted and cover it exactly."""
 
     name: str
     file: Location
@@ -57,13 +57,13 @@ class Variable:
 
     @property
     def row_bytes(self) -> int:
-        return sum(array.row_bytes * rows_of(array) for _, array in self.parts) // max(1, rows_of(self))
+        return sum(array.row_bytes * array.rows for _, array in self.parts) // max(1, self.rows)
 
     def blocks(self, start: int, stop: int, step: int) -> Iterator[Array]:
         if len(self.parts) == 1:
             yield from self.parts[0].array.blocks(start, stop, step)
             return
-        if (start, stop) == (0, rows_of(self)):
+        if (start, stop) == (0, self.rows):
             self.check()  # Blocks cut across the slices, which the checksums cover.
         for row in range(start, stop, step):
             box = Box((row, *(0 for _ in self.shape[1:])), (min(step, stop - row), *self.shape[1:]))
@@ -78,10 +78,13 @@ class Variable:
         for part in self.parts:
             part.array.check()
 
+    def in_file(self, keys: SavedArray) -> InFile | None:
+        return self.parts[0].array.in_file(keys) if len(self.parts) == 1 else None
+
     def load(self) -> Array:
         """All of it at once, for small variables."""
-        rows = rows_of(self)
-        blocks = list(self.blocks(0, rows, rows)) if rows * width_of(self) else [np.empty(0, self.dtype)]
+        rows = self.rows
+        blocks = list(self.blocks(0, rows, rows)) if rows * self.width else [np.empty(0, self.dtype)]
         return blocks[0].reshape(self.shape)
 
 
@@ -90,7 +93,7 @@ class _VariableError(CheckpointError):
 
 
 @dataclass(frozen=True)
-class _Damaged:
+class _Damaged(SavedArray):
     """Stands for a variable's data. Its name and shape still tell whether it is optimizer state."""
 
     name: str
@@ -98,12 +101,8 @@ class _Damaged:
     dtype: DType
     shape: tuple[int, ...]
     message: str
-    row_bytes = 1
 
     def blocks(self, start: int, stop: int, step: int) -> Iterator[Array]:
-        raise CheckpointError(self.message)
-
-    def check(self) -> None:
         raise CheckpointError(self.message)
 
 
@@ -190,7 +189,7 @@ class Bundle:
         if (covered := sum(box.size for box in boxes)) != math.prod(shape):
             raise self._damaged(name, f"has a gap: its slices hold {covered} of its {math.prod(shape)} elements")
 
-    def _array(self, name: str, entry: Any, shape: tuple[int, ...]) -> Column:
+    def _array(self, name: str, entry: Any, shape: tuple[int, ...]) -> SavedArray:
         if not 0 <= entry.shard < len(self._shards):
             raise self._damaged(name, f"is in data file {entry.shard} of {len(self._shards)}")
         file, dtype, big = self._shards[entry.shard], dtype_named(DTYPES[entry.dtype]), self._header.big_endian

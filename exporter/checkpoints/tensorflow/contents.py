@@ -6,17 +6,17 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from kvexport.checkpoints.arrays import SavedArray
 from kvexport.checkpoints.checkpoint import Checkpoint, SavedEntry
 from kvexport.checkpoints.entries import Unreadable, checkpoint_of
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.tensorflow.bundle import Variable
-from kvexport.checkpoints.tensorflow.columns import Column, why_not_a_table, width_of
-from kvexport.dtypes import DType, KeyType, key_type_of
+from kvexport.dtypes import STRING, DType, KeyType, key_type_of
 from kvexport.errors import CheckpointError
 from kvexport.findings import Finding
 
-Pair = tuple[Column, Column]  # Keys and values.
+Pair = tuple[SavedArray, SavedArray]  # Keys and values.
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Contents:
 
 def common_layout(table: str, pairs: Sequence[Pair]) -> tuple[DType, int, KeyType]:
     """The value type, width and key type on which all the shards of a table must agree."""
-    layouts = {(values.dtype, width_of(values), key_type_of(keys.dtype)): values for keys, values in pairs}
+    layouts = {(values.dtype, values.width, key_type_of(keys.dtype)): values for keys, values in pairs}
     if len(layouts) > 1:
         shards = " and ".join(
             f"{dim} {dtype.name} under {key_type} keys in {values.name!r}"
@@ -76,3 +76,11 @@ def common_layout(table: str, pairs: Sequence[Pair]) -> tuple[DType, int, KeyTyp
         )
         raise CheckpointError(f"{pairs[0][1].file}: table {table!r} has rows of unequal width or type: {shards}")
     return next(iter(layouts))
+
+
+def why_not_a_table(keys: SavedArray, values: SavedArray) -> str | None:
+    if keys.dtype.kind not in "iuO" or not keys.shape or keys.width != 1:
+        return f"its keys are not single integers or strings (their shape is {list(keys.shape)})"
+    if values.dtype == STRING or not values.shape or not values.width:
+        return "its values are not rows of numbers"
+    return None

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from kvexport.checkpoints.arrays import require_same_rows
 from kvexport.checkpoints.checkpoint import Table
 from kvexport.checkpoints.tensorflow.bundle import Variable
-from kvexport.checkpoints.tensorflow.columns import require_same_rows, rows_of, why_not_a_table, width_of
-from kvexport.checkpoints.tensorflow.contents import Contents, common_layout
+from kvexport.checkpoints.tensorflow.contents import Contents, common_layout, why_not_a_table
 from kvexport.checkpoints.tensorflow.deeprec_deltas import DELTA
 from kvexport.checkpoints.tensorflow.deeprec_rows import FREQS, VERSIONS, Eviction, Shard, TableRows
 from kvexport.checkpoints.tensorflow.deeprec_ssd import attach_side_files, refuse_slot
@@ -60,7 +60,7 @@ def tables(contents: Contents, step: int | None) -> tuple[list[Table], list[Tabl
         )
         for name, group in groups.items()
     }
-    widths = {name: (width_of(table.shards[0].values),) for name, table in rows.items() if name not in hash_slots}
+    widths = {name: (table.shards[0].values.width,) for name, table in rows.items() if name not in hash_slots}
     slots = {name: name.rpartition("/")[0] for name in tf1_optimizer_state(widths, contents.findings)} | hash_slots
     for slot, primary in slots.items():
         rows[slot].primary = rows.get(primary)
@@ -113,7 +113,7 @@ def _embedding_variables(contents: Contents) -> list[str]:
 
 def _shard(contents: Contents, stem: str, infix: str) -> Shard:
     shard = _checked(contents.take(f"{stem}{infix}keys"), contents.take(f"{stem}{infix}values"))
-    rows = rows_of(shard.keys)
+    rows = shard.keys.rows
     statistics = {name: contents.variables.pop(f"{stem}{infix}{name}", None) for name in (FREQS, VERSIONS)}
     shard.statistics = {
         name: column for name, column in statistics.items() if column and _are_integers(column, (rows,))
@@ -126,7 +126,7 @@ def _shard(contents: Contents, stem: str, infix: str) -> Shard:
     if (
         shard.values.dtype == np.int8
         and scale
-        and (scale.dtype.name, scale.shape) == ("float32", (width_of(shard.values),))
+        and (scale.dtype.name, scale.shape) == ("float32", (shard.values.width,))
     ):
         shard.scale = scale.load()
     return shard

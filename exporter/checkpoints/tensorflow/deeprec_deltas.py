@@ -6,18 +6,18 @@ Each holds all that changed since the last full checkpoint, so only the newest m
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
+from kvexport.checkpoints.arrays import SavedArray
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.tensorflow.bundle import Part, Variable
-from kvexport.checkpoints.tensorflow.columns import Column, rows_of, width_of
 from kvexport.checkpoints.tensorflow.contents import Contents
 from kvexport.checkpoints.tensorflow.locate import prefixes_in, stated_prefix, step_of, suffixed
 from kvexport.checkpoints.tensorflow.names import split_part
-from kvexport.dtypes import Array, DType
+from kvexport.dtypes import Array
 from kvexport.errors import CheckpointError
 
 DELTA_DIRECTORY = ".incremental_checkpoint"
@@ -63,40 +63,19 @@ def patch_variables(contents: Contents, delta: Location) -> set[str]:
                 f"{delta}: its rows of {stem!r} fit no variable of {contents.prefix.name}, so it belongs to another "
                 "run. Pass the full checkpoint's prefix to export that alone"
             )
-        if rows_of(rows) and 0 not in variable.shape:
+        if rows.rows and 0 not in variable.shape:
             parts[at] = Part(parts[at].start, _Patched(parts[at].array, rows, values))
             contents.variables[name] = replace(variable, parts=parts)
             patched.add(name)
     return patched
 
 
-@dataclass(frozen=True)
-class _Patched:
-    """A Column with some of its rows replaced. Row numbers past its end are ignored, as DeepRec does."""
+class _Patched(SavedArray):
+    """An array with some of its rows replaced. Row numbers past its end are ignored, as DeepRec does."""
 
-    base: Column
-    row_numbers: Variable
-    values: Variable
-
-    @property
-    def name(self) -> str:
-        return self.base.name
-
-    @property
-    def file(self) -> Location:
-        return self.base.file
-
-    @property
-    def dtype(self) -> DType:
-        return self.base.dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
-
-    @property
-    def row_bytes(self) -> int:
-        return self.base.row_bytes
+    def __init__(self, base: SavedArray, row_numbers: Variable, values: Variable) -> None:
+        self.base, self.row_numbers, self.values = base, row_numbers, values
+        self.name, self.file, self.dtype, self.shape = base.name, base.file, base.dtype, base.shape
 
     def blocks(self, start: int, stop: int, step: int) -> Iterator[Array]:
         for stored in self.base.blocks(start, stop, step):
@@ -108,18 +87,15 @@ class _Patched:
             yield block
             start += len(block)
 
-    def check(self) -> None:
-        self.base.check()
-
     @cached_property
     def _numbers(self) -> Array:
         self.values.check()  # They are read in pieces from here on.
         return self.row_numbers.load().astype(np.int64)
 
 
-def _fits(base: Column, rows: Variable, values: Variable) -> bool:
+def _fits(base: SavedArray, rows: Variable, values: Variable) -> bool:
     numbered = rows.dtype.kind == "i" and len(rows.shape) == 1 and bool(base.shape and values.shape)
-    return numbered and (values.dtype, rows_of(values), width_of(values)) == (base.dtype, rows_of(rows), width_of(base))
+    return numbered and (values.dtype, values.rows, values.width) == (base.dtype, rows.rows, base.width)
 
 
 def _full_checkpoints(directory: Location) -> dict[int, Location]:

@@ -9,19 +9,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from kvexport.checkpoints.arrays import as_keys
+from kvexport.checkpoints.arrays import SavedArray, as_keys, checker, selected, side_by_side
 from kvexport.checkpoints.checkpoint import KeyedRows, Stream
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.tensorflow.bundle import Variable
-from kvexport.checkpoints.tensorflow.columns import (
-    Column,
-    all_blocks,
-    checker,
-    in_file,
-    rows_of,
-    selected,
-    side_by_side,
-)
 from kvexport.dtypes import Array
 from kvexport.errors import CheckpointError
 
@@ -97,21 +88,21 @@ class ColdRows(Protocol):
 class Shard:
     """One partition of a table, in a full checkpoint or in a delta."""
 
-    keys: Column
-    values: Column
-    statistics: Mapping[str, Column] = field(default_factory=dict)  # Only those that every row has.
+    keys: SavedArray
+    values: SavedArray
+    statistics: Mapping[str, SavedArray] = field(default_factory=dict)  # Only those that every row has.
     offsets: Variable | None = None  # Where each bucket of keys begins. Rows of lower tiers follow the last.
     scale: Array | None = None  # For each column of quantised values.
     cold: ColdRows | None = None
 
     @property
     def rows(self) -> int:
-        return rows_of(self.keys) + (self.cold.rows if self.cold else 0)
+        return self.keys.rows + (self.cold.rows if self.cold else 0)
 
     def batches(self, start: int, stop: int, statistics: Sequence[str]) -> Iterator[Batch]:
         """Rows [start, stop). A shard with cold rows can only be read whole."""
         columns = [self.keys, self.values, *(self.statistics[name] for name in statistics)]
-        for keys, values, *numbers in side_by_side(columns, start, min(stop, rows_of(self.keys))):
+        for keys, values, *numbers in side_by_side(columns, start, min(stop, self.keys.rows)):
             vectors = values.reshape(len(values), -1)
             rows = KeyedRows(as_keys(keys), vectors if self.scale is None else vectors * self.scale)
             yield Batch(rows, dict(zip(statistics, numbers, strict=True)))
@@ -125,7 +116,7 @@ class Shard:
 
     @cached_property
     def _upper_rows(self) -> int:
-        rows = rows_of(self.keys)
+        rows = self.keys.rows
         return min(max(0, int(self.offsets.load()[-1])), rows) if self.offsets else rows
 
     @cached_property
@@ -150,7 +141,7 @@ class TableRows:
                 read_range=None if shard.cold else partial(self._read, shard),
                 check=self._checker(shard),
                 keep="first",  # Tiers are saved from the fastest down, and the fastest has the newest copy.
-                in_file=in_file(shard.keys, shard.values) if self._is_unaltered(shard) else None,
+                in_file=shard.values.in_file(shard.keys) if self._is_unaltered(shard) else None,
             )
             for shard in shards
         ]
@@ -158,7 +149,7 @@ class TableRows:
     def _is_unaltered(self, shard: Shard) -> bool:
         return not (self.updates or self.eviction or shard.cold) and shard.scale is None
 
-    def _checker(self, shard: Shard) -> Callable[[], None]:
+    def _checker(self, shard: Shard) -> Callable[[], None] | None:
         used = (column for name, column in shard.statistics.items() if name in self.eviction.statistics)
         return checker(shard.keys, shard.values, *used)
 
@@ -200,7 +191,7 @@ class TableRows:
 
     @cached_property
     def _updated_keys(self) -> KeySet:
-        return KeySet(as_keys(keys) for shard in self.updates for keys in all_blocks(shard.keys))
+        return KeySet(as_keys(keys) for shard in self.updates for keys in shard.keys.all_blocks())
 
     @cached_property
     def _dropped_keys(self) -> KeySet:

@@ -14,11 +14,10 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from kvexport.checkpoints.arrays import RawArray
+from kvexport.checkpoints.arrays import RawArray, require_same_rows, side_by_side
 from kvexport.checkpoints.checkpoint import BLOCK_BYTES, KeyedRows, Stream
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.tensorflow.bundle import Bundle, Variable
-from kvexport.checkpoints.tensorflow.columns import all_blocks, require_same_rows, rows_of, side_by_side, width_of
 from kvexport.checkpoints.tensorflow.contents import Contents
 from kvexport.checkpoints.tensorflow.deeprec_rows import FREQS, VERSIONS, Batch, Shard
 from kvexport.checkpoints.tensorflow.locate import suffixed
@@ -41,7 +40,7 @@ class SsdRows:
 
     @property
     def rows(self) -> int:
-        return rows_of(self.keys)
+        return self.keys.rows
 
     @property
     def statistics(self) -> Collection[str]:
@@ -92,16 +91,16 @@ def attach_side_files(contents: Contents, shards: dict[str, Shard]) -> None:
         keys, file_ids, offsets = (_numbers(record, name) for name in ("keys", "keys_file_id", "keys_offset"))
         if not stems:
             shards[stem] = _shard_without_bundle_rows(contents, stem, record)
-        if rows_of(keys):
+        if keys.rows:
             require_same_rows(keys, file_ids)
             require_same_rows(keys, offsets)
             values = shards[stem].values
             if values.dtype != FLOAT32:
                 raise CheckpointError(f"{record.index}: rows on SSD are float32, but {values.name!r} is {values.dtype}")
-            header_bytes = _header_bytes(contents, record, rows_of(keys))
+            header_bytes = _header_bytes(contents, record, keys.rows)
             files = _record_files(suffixed(contents.prefix, f"-{label}-emb_files"), file_ids)
             contents.files += files.values()
-            shards[stem].cold = SsdRows(keys, file_ids, offsets, files, header_bytes, width_of(values))
+            shards[stem].cold = SsdRows(keys, file_ids, offsets, files, header_bytes, values.width)
 
 
 def refuse_slot(contents: Contents, name: str) -> Stream[KeyedRows]:
@@ -134,7 +133,7 @@ def _header_bytes(contents: Contents, record: Bundle, rows: int) -> int:
 
 def _record_files(directory: Location, file_ids: Variable) -> dict[int, Location]:
     files: dict[int, Location] = {}
-    for block in all_blocks(file_ids):
+    for block in file_ids.all_blocks():
         for number in set(np.unique(block).tolist()) - files.keys():
             files[number] = directory / f"{number}.emb"
             if not files[number].is_file():

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 
-from kvexport.checkpoints.arrays import RawArray, tensor_stream
-from kvexport.checkpoints.checkpoint import Slice, Stream, Tensor
-from kvexport.checkpoints.tensorflow.bundle import Part, Variable
-from kvexport.checkpoints.tensorflow.columns import block_rows, rows_of
+from kvexport.checkpoints.arrays import shifted
+from kvexport.checkpoints.checkpoint import Tensor
+from kvexport.checkpoints.tensorflow.bundle import Variable
 from kvexport.checkpoints.tensorflow.contents import Contents
 from kvexport.checkpoints.tensorflow.names import ATTRIBUTES, short_names, tf1_optimizer_state
 from kvexport.checkpoints.tensorflow.partitions import interleaved, partitioned_by_mod
@@ -24,7 +23,9 @@ def tensors(contents: Contents, tf2_state: Collection[str], own_names: Mapping[s
             name,
             variable.dtype,
             variable.shape,
-            [interleaved(variable)] if name in by_mod else [_stream(part) for part in variable.parts],
+            [interleaved(variable)]
+            if name in by_mod
+            else [shifted(part.stream(), start) for start, part in variable.parts],
             optimizer=name in state,
             embedding=None if name in state else _is_embedding(variable, own_names.get(name, "")),
             short_name=short.get(name),
@@ -38,16 +39,3 @@ def _is_embedding(variable: Variable, own_name: str) -> bool | None:
         return False  # Such as the placeholder that TFRA's layers save beside the real table.
     # Keras 3 can save a layer's matrix under a path that says nothing.
     return True if own_name.rpartition("/")[2] == "embeddings" and len(variable.shape) == 2 else None
-
-
-def _stream(part: Part) -> Stream[Slice]:
-    start, array = part
-    if isinstance(array, RawArray):
-        return tensor_stream(array, start)
-
-    def read_range(low: int, high: int) -> Iterator[Slice]:
-        for block in array.blocks(low, high, block_rows(array)):
-            yield Slice((start[0] + low, *start[1:]), block) if start else Slice((), block.reshape(()))
-            low += len(block)
-
-    return Stream(rows_of(array), lambda: read_range(0, rows_of(array)), read_range, array.check)

@@ -9,9 +9,8 @@ from itertools import islice
 
 import numpy as np
 
-from kvexport.checkpoints.arrays import as_keys
+from kvexport.checkpoints.arrays import SavedArray, as_keys, table_stream
 from kvexport.checkpoints.checkpoint import KeyedRows, Stream, Table
-from kvexport.checkpoints.tensorflow.columns import Column, all_blocks, keyed_stream, rows_of
 from kvexport.checkpoints.tensorflow.contents import Contents, Pair, common_layout
 from kvexport.checkpoints.tensorflow.names import ATTRIBUTES, split_part
 from kvexport.dtypes import STRING, Array
@@ -41,14 +40,14 @@ def tables(contents: Contents, tf2_state: Collection[str]) -> list[Table]:
     return found
 
 
-def _stream(contents: Contents, name: str, keys: Column, values: Column) -> Stream[KeyedRows]:
+def _stream(contents: Contents, name: str, keys: SavedArray, values: SavedArray) -> Stream[KeyedRows]:
     if len(keys.shape) == 1:
-        return keyed_stream(keys, values)
+        return table_stream(keys, values)
     markers = _markers(contents, name, keys)
-    return keyed_stream(keys, values, lambda block: ~_among(block, markers))
+    return table_stream(keys, values, lambda block: ~_among(block, markers))
 
 
-def _markers(contents: Contents, name: str, keys: Column) -> set[Key]:
+def _markers(contents: Contents, name: str, keys: SavedArray) -> set[Key]:
     """The keys of a DenseHashTable's empty and deleted buckets. No other key can occur twice."""
     options = contents.options
     flags = {"--empty-key": options.empty_key, "--deleted-key": options.deleted_key}
@@ -61,7 +60,7 @@ def _markers(contents: Contents, name: str, keys: Column) -> set[Key]:
             stated.add(int(rule.value))
         elif rule and rule.glob:  # A bare value may be meant for another table.
             raise CheckpointError(f"{keys.file}: table {name!r} has integer keys, so {flag} cannot be {rule.value!r}")
-    early = {key for block in islice(all_blocks(keys), 1) for key in _twice(as_keys(block))}
+    early = {key for block in islice(keys.all_blocks(), 1) for key in _twice(as_keys(block))}
     if len(stated) == len(flags) and early and early <= stated:
         return stated  # They fit this table, which spares a search through all of it.
 
@@ -85,13 +84,13 @@ def _among(keys: Array, markers: Collection[Key]) -> Array:
     return mask
 
 
-def _repeats(keys: Column, most: int) -> set[Key]:
+def _repeats(keys: SavedArray, most: int) -> set[Key]:
     """Keys that occur twice, until more than `most` are found. Large tables take a pass for each share of keys."""
     repeats: set[Key] = set()
-    passes = rows_of(keys) * keys.row_bytes // SEARCH_BYTES + 1
+    passes = keys.rows * keys.row_bytes // SEARCH_BYTES + 1
     for share in range(passes):
         held = []
-        for block in map(as_keys, all_blocks(keys)):
+        for block in map(as_keys, keys.all_blocks()):
             mine = block[(_hashes(block) % np.uint64(passes) == share) & ~_among(block, repeats)]
             held.append(mine)
             repeats.update(_twice(mine)[: most + 1])  # Found early, the empty key is not held block after block.

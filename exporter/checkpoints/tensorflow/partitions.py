@@ -10,10 +10,10 @@ from itertools import zip_longest
 
 import numpy as np
 
+from kvexport.checkpoints.arrays import block_rows
 from kvexport.checkpoints.checkpoint import Slice, Stream
 from kvexport.checkpoints.tensorflow import protos
 from kvexport.checkpoints.tensorflow.bundle import Variable
-from kvexport.checkpoints.tensorflow.columns import block_rows, rows_of
 from kvexport.checkpoints.tensorflow.contents import Contents
 from kvexport.checkpoints.tensorflow.graph import GATHERS, Body, Op, graph_file, meta_graphs_in
 from kvexport.checkpoints.tensorflow.names import ATTRIBUTES, owner_of, split_part
@@ -69,7 +69,7 @@ def _is_cut_by_rows(variable: Variable) -> bool:
 
 def _mod_can_fill(variable: Variable) -> bool:
     count, rows = len(variable.parts), variable.shape[0]
-    return all(rows_of(part.array) == len(range(number, rows, count)) for number, part in enumerate(variable.parts))
+    return all(part.array.rows == len(range(number, rows, count)) for number, part in enumerate(variable.parts))
 
 
 def _strategies_in_graph(contents: Contents) -> dict[str, set[str]]:
@@ -104,7 +104,7 @@ def interleaved(variable: Variable) -> Stream[Slice]:
     arrays = [part.array for part in variable.parts]
     count, (rows, *row_shape) = len(arrays), variable.shape
     if not _mod_can_fill(variable):
-        sizes = [rows_of(array) for array in arrays]
+        sizes = [array.rows for array in arrays]
         raise CheckpointError(
             f"{variable.file}: {variable.name!r} has partitions of {sizes} rows, which mod cannot have filled. "
             f"Pass {to_paste(FLAG, f'{variable.name}=div')}"
@@ -113,7 +113,7 @@ def interleaved(variable: Variable) -> Stream[Slice]:
     def read_range(start: int, stop: int) -> Iterator[Slice]:
         low, high, step = start // count, -(-stop // count), block_rows(*arrays)
         first = low * count
-        for blocks in zip_longest(*(array.blocks(low, min(high, rows_of(array)), step) for array in arrays)):
+        for blocks in zip_longest(*(array.blocks(low, min(high, array.rows), step) for array in arrays)):
             pieces = [block for block in blocks if block is not None]  # The last partitions can be a row short.
             merged = np.empty((sum(map(len, pieces)), *row_shape), variable.dtype)
             for number, piece in enumerate(pieces):

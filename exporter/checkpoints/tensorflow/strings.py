@@ -12,8 +12,8 @@ from typing import Literal
 import google_crc32c
 import numpy as np
 
+from kvexport.checkpoints.arrays import STRING_OVERHEAD, SavedArray
 from kvexport.checkpoints.files import Location
-from kvexport.checkpoints.tensorflow.columns import STRING_OVERHEAD, all_blocks, rows_of, width_of
 from kvexport.checkpoints.tensorflow.index import unmask
 from kvexport.dtypes import STRING, Array
 from kvexport.errors import CheckpointError
@@ -24,7 +24,7 @@ SEAL_BYTES = 4
 
 
 @dataclass(frozen=True)
-class StringArray:
+class StringArray(SavedArray):
     name: str
     file: Location
     offset: int
@@ -42,13 +42,13 @@ class StringArray:
 
     @property
     def row_bytes(self) -> int:
-        return self.size // max(1, rows_of(self)) + STRING_OVERHEAD * width_of(self)
+        return self.size // max(1, self.rows) + STRING_OVERHEAD * self.width
 
     def blocks(self, start: int, stop: int, step: int) -> Iterator[Array]:
         if not math.prod(self.shape):
             return
         position, crc = self._text_start
-        width, lengths = width_of(self), _Queue(lengths for lengths, _ in self._lengths())
+        width, lengths = self.width, _Queue(lengths for lengths, _ in self._lengths())
         for skipped in range(0, start * width, CHUNK_BYTES):
             position += int(lengths.take(min(CHUNK_BYTES, start * width - skipped)).sum())
         for row in range(start, stop, step):
@@ -57,12 +57,8 @@ class StringArray:
             position += len(text)
             crc = google_crc32c.extend(crc, text)
             yield np.array([text[low:high] for low, high in pairwise([0, *ends])], STRING).reshape(-1, *self.shape[1:])
-        if (start, stop) == (0, rows_of(self)) and crc != self.crc:
+        if (start, stop) == (0, self.rows) and crc != self.crc:
             raise self._damaged(f"has checksum {crc:#010x}, not the recorded {self.crc:#010x}")
-
-    def check(self) -> None:
-        for _ in all_blocks(self):
-            pass
 
     @cached_property
     def _text_start(self) -> tuple[int, int]:

@@ -8,13 +8,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from kvexport.checkpoints.arrays import table_stream
 from kvexport.checkpoints.checkpoint import Checkpoint, Table
 from kvexport.checkpoints.entries import Unreadable
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.tensorflow import protos
 from kvexport.checkpoints.tensorflow.bundle import DTYPES, Bundle
-from kvexport.checkpoints.tensorflow.columns import keyed_stream, rows_of
 from kvexport.checkpoints.tensorflow.contents import Contents, Pair, common_layout
 from kvexport.checkpoints.tensorflow.graph import graph_file, meta_graphs_in
 from kvexport.checkpoints.tensorflow.locate import later_than, prefixes_in, step_of
@@ -107,7 +107,7 @@ def _variables(contents: Contents, stems: list[str], suffix: str, tf2_state: Col
 
 def _take_shards(contents: Contents, name: str, variable: _Variable) -> list[Pair]:
     pairs = [contents.take_pair(stem) for stem in variable.stems.values()]
-    if all(rows_of(keys) == 1 for keys, _ in pairs):
+    if all(keys.rows == 1 for keys, _ in pairs):
         text = f"table {name!r} has one row in each shard, like the placeholders that TFRA's Redis backend saves"
         contents.findings.append(hold(f"{text}. If it lives there, save it with table_store_mode 0", name))
     return pairs
@@ -206,6 +206,6 @@ def _tables(
             layout = common_layout(name, pairs[name])
             # A file saved in append mode can repeat a key, and TFRA loads it from front to back.
             keep: Literal["last"] | None = "last" if name in in_files else None
-            streams = [replace(keyed_stream(*shard), keep=keep) for shard in pairs[name]]
+            streams = [replace(table_stream(*shard), keep=keep) for shard in pairs[name]]
             found.append(Table(name, *layout, streams, optimizer))
     return found

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvexport.checkpoints.arrays import RawArray
+from kvexport.checkpoints.arrays import RawArray, SavedArray
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
-from kvexport.checkpoints.tensorflow.columns import STRING_OVERHEAD, Column
 from kvexport.checkpoints.tensorflow.tfra_files import ShardFiles
 from kvexport.dtypes import STRING, Array, DType, dtype_named, name_of
 from kvexport.errors import CheckpointError
@@ -41,7 +40,7 @@ class Layout(NamedTuple):
 
 def open_shards(
     table: str, shards: Sequence[ShardFiles], recorded: Layout, options: ReadOptions, findings: list[Finding]
-) -> list[tuple[Column, Column]]:
+) -> list[tuple[SavedArray, SavedArray]]:
     """Keys and values, by what is recorded, else by the options, else by the sizes. What is left open is asked."""
     flags = Layout(
         stated(options.key_dtype, "--key-dtype", table, choices=KEY_BYTES),
@@ -106,7 +105,7 @@ def _look_like_strings(file: Location) -> bool:
     return bool((inline | on_heap).all() and records[:, 0].any())
 
 
-def _open(shard: ShardFiles, key_dtype: str, dtype: DType, dim: int) -> tuple[Column, Column]:
+def _open(shard: ShardFiles, key_dtype: str, dtype: DType, dim: int) -> tuple[SavedArray, SavedArray]:
     keys, values = shard
     rows, spare = divmod(keys.size, KEY_BYTES[key_dtype])
     if spare or values.size != rows * dim * dtype.itemsize:
@@ -122,13 +121,12 @@ def _open(shard: ShardFiles, key_dtype: str, dtype: DType, dim: int) -> tuple[Co
 
 
 @dataclass(frozen=True)
-class _StringKeys:
+class _StringKeys(SavedArray):
     name: str
     file: Location
     shape: tuple[int, ...]
 
     dtype = STRING
-    row_bytes = KEY_BYTES["string"] + STRING_OVERHEAD
 
     def blocks(self, start: int, stop: int, step: int) -> Iterator[Array]:
         size = KEY_BYTES["string"]
@@ -142,6 +140,3 @@ class _StringKeys:
                 )
             spans = zip(range(1, len(data), size), (tags >> 2).tolist(), strict=True)
             yield np.array([data[at : at + length] for at, length in spans], STRING)
-
-    def check(self) -> None:
-        """The files have no checksum."""
