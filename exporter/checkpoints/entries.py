@@ -23,6 +23,7 @@ OPTIMIZER_NAME = re.compile(
     )""",
     re.VERBOSE | re.IGNORECASE,
 )
+OTHER_LAYER = re.compile(r"kernel|dense|linear|mlp|attention|lstm|gru|rnn|normalization")
 
 Read = TypeVar("Read")
 
@@ -94,8 +95,10 @@ def not_followed(checkpoint: Checkpoint, mapping: str, reason: object, matrix: T
     Where it is not clear which matrix that is, every one that could be is asked about.
     """
     matrices = [entry for entry in checkpoint.entries if isinstance(entry, Tensor) and len(entry.shape) == 2]
-    possible = [one for one in matrices if is_float(one.dtype) and one.embedding is not False and not one.optimizer]
-    for one in [matrix] if matrix else [one for one in possible if one.embedding] or possible:
+    possible = (one for one in matrices if is_float(one.dtype) and one.embedding is not False and not one.optimizer)
+    for one in [matrix] if matrix else possible:
+        if not (matrix or one.embedding) and OTHER_LAYER.search(f"{one.name} {one.short_name}"):
+            continue
         name = one.short_name or one.name
         text = (
             f"{mapping} {'maps' if matrix else 'may map'} ids to the rows of {name!r}, and cannot be followed: "

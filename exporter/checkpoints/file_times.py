@@ -4,6 +4,7 @@ Where both saves have the same shapes, nothing in the files tells them apart. A 
 it keeps going, whereas the files of two saves have the training between them.
 """
 
+import re
 from collections.abc import Sequence
 
 from kvexport.checkpoints.files import Location
@@ -12,6 +13,7 @@ from kvexport.findings import Finding, hold, to_paste
 SAME_MOMENT = 0.05  # Seconds; a few ticks of a file system's clock.
 PAUSE = 1.0  # Seconds that a copy may lose between two files.
 SLOW_COPY = 10e6  # Bytes a second.
+COMMIT = re.compile(r"/snapshots/[0-9a-f]{40}/")
 UNEVEN = 4  # A pause tells only if it is so many times the one before the index, which a save writes at once.
 
 
@@ -30,24 +32,27 @@ def mixed_saves(files: Sequence[Location], index: Location) -> list[Finding]:
     newer = newer_files(files, index)
     if not newer:
         return []
-    pause = min(seconds_after(file, index) for file in newer)
+    first = min(newer, key=lambda file: seconds_after(file, index))
+    pause = seconds_after(first, index)
     pace = min(seconds_after(index, file) for file in set(files) - set(newer))
-    if pause <= max(PAUSE + time_to_copy(newer), UNEVEN * pace):
+    if pause <= max(PAUSE + time_to_copy([first]), UNEVEN * pace):
         return []
-    text = f"{newer[0]} was written {pause:.0f} s or more after {index.name} and other files: {mixed(index)}"
-    return [hold(text)]
+    return [hold(mixed(first, index))]
 
 
 def mixed_shards(shards: Sequence[Location], index: Location) -> list[Finding]:
     """A save rewrites numbered shards from the first on. A download that was slow or resumed ends with the last."""
+    if COMMIT.search(index.path):  # Hugging Face's cache keeps the files that a commit did not change.
+        return []
     newer = newer_files(shards, index)
     return mixed_saves(shards, index) if newer == list(shards[: len(newer)]) else []
 
 
-def mixed(index: Location) -> str:
+def mixed(file: Location, index: Location) -> str:
     return (
-        "a save over this checkpoint is running or was interrupted, so it holds parts of two. Save it again, to a "
-        f"new directory. If you know that only the times changed, run: {to_paste('touch', index)}"
+        f"{file} was rewritten after {index.name}, and other files were not: a save over this checkpoint is running "
+        "or was interrupted, so it holds parts of two. Save it again, to a new directory. "
+        f"If you know that only the times changed, run: {to_paste('touch', index)}"
     )
 
 

@@ -46,13 +46,19 @@ def test_a_mix_is_refused_where_it_was_saved(original, name):
 
 def test_a_mix_that_was_moved_is_held(original, tmp_path):
     rewrite(original, FILES[1])
-    assert_found(opened(original.rename(tmp_path / "moved")), "hold", "__0_0.distcp was written")
+    assert_found(opened(original.rename(tmp_path / "moved")), "hold", "__0_0.distcp was rewritten")
 
 
 def test_files_that_were_all_rewritten_are_of_one_save(original):
     for name in FILES[1:]:
         rewrite(original, name)
     assert opened(original).findings == []
+
+
+def test_a_mix_is_held_where_it_was_saved_even_if_a_copy_could_take_as_long(original, monkeypatch):
+    monkeypatch.setattr("kvexport.checkpoints.file_times.SLOW_COPY", 0.01)
+    set_times(original, {FILES[1]: HOUR})
+    assert_found(opened(original), "hold", "parts of two")
 
 
 def test_a_download_that_was_resumed_a_day_later_goes_live(original):
@@ -152,3 +158,11 @@ def test_shards_without_an_index_are_judged_by_the_last(tmp_path):
     (tmp_path / "model.safetensors.index.json").unlink()
     set_times(tmp_path, {"model-00002-of-00002.safetensors": 0})
     assert_found(opened(tmp_path), "hold", "parts of two")
+
+
+def test_a_commit_in_hugging_faces_cache_may_have_changed_one_shard(tmp_path):
+    snapshot = tmp_path / "snapshots" / ("c0" * 20)
+    snapshot.mkdir(parents=True)
+    save_shards(snapshot, [1, 1])
+    set_times(snapshot, {"model-00002-of-00002.safetensors": 0, "model.safetensors.index.json": 0})
+    assert opened(snapshot).findings == []

@@ -170,7 +170,7 @@ def test_a_table_whose_map_cannot_be_followed_is_asked_about(saved, tensors, nam
 
 
 def test_a_map_without_a_table_is_named(saved):
-    checkpoint = opened(saved({"emb.weight": ROWS, "zch._mch_sorted_raw_ids": range(8)}))
+    checkpoint = opened(saved({"emb.weight": ROWS, "mlp.0.weight": ROWS, "zch._mch_sorted_raw_ids": range(8)}))
     assert assert_found(checkpoint, "refusal", "TorchRec MCH")[2:] == ("emb.weight", True)
 
 

@@ -18,7 +18,15 @@ from kvexport.boxes import Box
 from kvexport.checkpoints.arrays import check_shape, shifted
 from kvexport.checkpoints.checkpoint import Checkpoint, Slice, Stream, Tensor
 from kvexport.checkpoints.entries import STEP_NAMES, Unreadable, checkpoint_of, is_optimizer_state, or_unreadable
-from kvexport.checkpoints.file_times import mixed, mixed_saves, newer_files, seconds_after, time_to_copy
+from kvexport.checkpoints.file_times import (
+    PAUSE,
+    SAME_MOMENT,
+    mixed,
+    mixed_saves,
+    newer_files,
+    seconds_after,
+    time_to_copy,
+)
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.pytorch.containers import open_zip
@@ -30,7 +38,7 @@ from kvexport.checkpoints.spans import Span
 from kvexport.checkpoints.views import View
 from kvexport.dtypes import DType
 from kvexport.errors import CheckpointError
-from kvexport.findings import Finding
+from kvexport.findings import Finding, hold
 
 METADATA = re.compile(r"(__\d+)?\.metadata")  # Ranks that save without coordinating write one each.
 DATA = re.compile(r"__\d+_\d+\.distcp")
@@ -81,11 +89,13 @@ def _check_times(contents: _Contents, index: Location) -> list[Finding]:
     files, directory = [file for file, its in contents.index_of.items() if its == index], index.parent
     newer = newer_files(files, index)
     lead = max((seconds_after(file, directory) for file in newer), default=0)
-    if directory.modified is not None and abs(lead) <= time_to_copy(newer):
-        return []
     if contents.saved_here and lead > 0 and seconds_after(index, directory) <= 0:
-        raise CheckpointError(f"{newer[0]} was rewritten after {index.name}, and other files were not: {mixed(index)}")
-    return mixed_saves(files, index)
+        if lead > time_to_copy(newer):
+            raise CheckpointError(mixed(newer[0], index))
+        if lead > PAUSE and seconds_after(directory, index) <= SAME_MOMENT:  # The index was the last to be created.
+            return [hold(mixed(newer[0], index))]
+    were_created = directory.modified is not None and abs(lead) <= time_to_copy(newer)
+    return [] if were_created else mixed_saves(files, index)
 
 
 def _indexes(directory: Location) -> list[Location]:

@@ -9,7 +9,7 @@ from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.tensorflow import deeprec, dense, lookup, names, tfra
 from kvexport.checkpoints.tensorflow.bundle import Bundle
 from kvexport.checkpoints.tensorflow.contents import Contents
-from kvexport.checkpoints.tensorflow.deeprec_deltas import DELTA, DELTA_DIRECTORY, patch_variables
+from kvexport.checkpoints.tensorflow.deeprec_deltas import DELTA, DELTA_DIRECTORY, lost_changes, patch_variables
 from kvexport.checkpoints.tensorflow.embeddings import rebuild_embeddings
 from kvexport.checkpoints.tensorflow.graph import graph_file
 from kvexport.checkpoints.tensorflow.locate import step_of
@@ -49,6 +49,7 @@ def assemble(prefix: Location, delta: Location | None, options: ReadOptions, fin
     kind = "DeepRec" if deeprec_tables or delta else "TensorFlow with TFRA" if tfra_tables else "TensorFlow"
     checkpoint = contents.checkpoint(f"{kind} checkpoint", entries, step)
     if changes:
+        checkpoint.findings += lost_changes(prefix, changes)
         checkpoint.files = [*contents.files, *changes.files]
         # A table that the delta holds whole may have lost rows, which an Increment cannot say.
         replaces_table = any(name.endswith(("-keys", "/ids")) and name not in contents.variables for name in changed)

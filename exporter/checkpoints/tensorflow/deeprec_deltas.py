@@ -6,6 +6,7 @@ Each holds all that changed since the last full checkpoint, so only the newest m
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -13,15 +14,17 @@ import numpy as np
 
 from kvexport.checkpoints.arrays import SavedArray
 from kvexport.checkpoints.files import Location
-from kvexport.checkpoints.tensorflow.bundle import Part, Variable
+from kvexport.checkpoints.tensorflow.bundle import Bundle, Part, Variable
 from kvexport.checkpoints.tensorflow.contents import Contents
 from kvexport.checkpoints.tensorflow.locate import prefixes_in, stated_prefix, step_of, suffixed
 from kvexport.checkpoints.tensorflow.names import split_part
 from kvexport.dtypes import Array
 from kvexport.errors import CheckpointError
+from kvexport.findings import Finding, hold
 
 DELTA_DIRECTORY = ".incremental_checkpoint"
 DELTA = "-sparse_incr_"
+SAMPLE_KEYS = 1024
 
 
 def newest_delta(full: Location) -> Location | None:
@@ -46,6 +49,25 @@ def base_of(delta: Location) -> Location:
     if not earlier:
         raise CheckpointError(f"{delta} holds only changes, and {directory} has no full checkpoint before step {step}")
     return earlier[max(earlier)]
+
+
+def lost_changes(full: Location, delta: Bundle) -> Iterator[Finding]:
+    """A hold if a sample of the keys of the delta before this one shows that it does not repeat them."""
+    steps = range((step_of(full) or 0) + 1, step_of(delta.prefix) or 0)
+    earlier = [prefix for prefix in prefixes_in(delta.prefix.parent) if (step_of(prefix) or 0) in steps]
+    with suppress(CheckpointError):  # The result does not depend on that one, and the job may be removing it.
+        for name, keys in Bundle(earlier[-1]).variables.items() if earlier else ():
+            if not (name.endswith(f"{DELTA}keys") and keys.rows):
+                continue
+            lacking = next(keys.blocks(0, keys.rows, SAMPLE_KEYS))
+            for block in delta.variables[name].all_blocks() if name in delta.variables else ():
+                lacking = np.setdiff1d(lacking, block)
+            if len(lacking):
+                yield hold(
+                    f"{delta.prefix} lacks changes that {earlier[-1].name} holds, as when a job runs "
+                    f"CollectSparseIndices, so some rows are stale. Export a full checkpoint, such as {full}"
+                )
+                return
 
 
 def patch_variables(contents: Contents, delta: Location) -> set[str]:

@@ -11,6 +11,7 @@ from typing import Literal
 from kvexport.checkpoints.arrays import table_stream
 from kvexport.checkpoints.checkpoint import Checkpoint, Table
 from kvexport.checkpoints.entries import Unreadable
+from kvexport.checkpoints.file_times import mixed_saves
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.tensorflow import protos
@@ -60,6 +61,9 @@ def tables(contents: Contents, tf2_state: Collection[str]) -> list[Table]:
     # Under Horovod the bundle holds the first rank's rows only.
     in_files = {name: shards for name, shards in in_files.items() if len(shards) > len(pairs.get(name, ()))}
     pairs |= _open_files(contents, in_files, marked)
+    if directory and directory.name == DIRECTORY:  # Each save replaces those files, and then writes its index.
+        side_files = [file for shards in in_files.values() for shard in shards for file in shard]
+        contents.findings += mixed_saves([contents.files[1], *side_files], contents.files[0])
     for name in [name for name in contents.variables if name.endswith((MARKER, SHARD_COUNT)) and marked]:
         del contents.variables[name]
     return _tables(contents, pairs, in_bundle | marked, in_files)

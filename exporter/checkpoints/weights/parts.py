@@ -19,9 +19,10 @@ from kvexport.errors import CheckpointError
 SHARD = re.compile(r"(.+)\.shard_(0|[1-9]\d{0,5})(\.weight|)")
 # Megatron, DeepSpeed and Llama number a file or its directory so. Any other rank counts only beside a second one.
 PARALLEL_RANK = re.compile(r"(?:[mt]p_rank_|^layer_\d+-model_|^consolidated\.)(\d{1,6})")
-ANY_RANK = re.compile(r"rank[_-]?(\d{1,6})")
+ANY_RANK = re.compile(r"(?:rank|shard|part)[_-]?(\d{1,6})")
 FLAT = re.compile(r"(^|\.)_?flat_param(_\d+)?$")
-TABLE = re.compile(r"(emb|embed|embeddings?|embs|_tokens|wte|tables?|bags?)(\.\d+|_\d+)?\.weight$|embedding_bags\.")
+TABLE = re.compile(r"((emb|embed|embedding|_tokens|wte|table|bag)s?([._]\d+)?|embedding_bags\.\w+)\.weight$")
+NORM = re.compile(r"(norm|(?<![a-z])[lb]n)[^.]*\.weight$", re.IGNORECASE)
 
 
 def join_shards(siblings: Siblings) -> None:
@@ -61,8 +62,11 @@ def refuse_ungathered(siblings: Siblings) -> None:
     for name, tensor in list(siblings.tensors.items()):
         if len(tensor.shape) != 1 or not is_float(tensor.dtype):
             continue
-        is_table = TABLE.search(name) and name.removesuffix("weight") + "bias" not in siblings.tensors
-        if tensor.shape == (0,) and (is_table or name.endswith(".weight") or "zero_pp_rank" in siblings.file.name):
+        has_bias = name.removesuffix("weight") + "bias" in siblings.tensors
+        is_table = TABLE.search(name) and not (has_bias or NORM.search(name))
+        if tensor.shape == (0,) and (
+            name.endswith(".weight") or TABLE.search(f"{name}.weight") or "zero_pp_rank" in siblings.file.name
+        ):
             siblings.doubt(
                 name,
                 "it is empty, as DeepSpeed's ZeRO-3 and FSDP leave what they have not gathered. Convert the checkpoint "

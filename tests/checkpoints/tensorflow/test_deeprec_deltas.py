@@ -38,6 +38,15 @@ def test_directory_gives_the_merged_state_and_the_increment(tmp_path):
     assert (firsts(changes["u"]), changes["w"].tolist()) == ({2: 1000, 4: 1000}, [[1000, 1000]])
 
 
+def test_an_increment_that_lacks_the_changes_of_the_one_before_is_held(tmp_path):
+    full(tmp_path, 100), delta(tmp_path, 150), delta(tmp_path, 200)
+    assert not Read(tmp_path).said
+    write_bundle(delta_prefix(tmp_path, 250), embedding_delta("u", [4, 5], rows(7, 7), freqs=[1, 5]))
+    assert Read(tmp_path).said.startswith("hold") and "lacks changes" in Read(tmp_path).said
+    full(tmp_path, 220)
+    assert not Read(tmp_path).said
+
+
 def test_prefix_names_one_state(tmp_path):
     old, change, _ = full(tmp_path, 100), delta(tmp_path, 150), full(tmp_path, 200)
     assert firsts(Read(old)["u"]) == {1: 100, 2: 100, 3: 100}

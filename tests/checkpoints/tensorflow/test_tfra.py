@@ -1,5 +1,6 @@
 """TFRA's tables, where the corpus has no case: mostly what is missing or damaged."""
 
+import os
 import shutil
 import struct
 
@@ -58,6 +59,15 @@ def test_directory_of_files_takes_types_from_the_checkpoint_beside_it(directory)
     assert not alone.said
     for name, table in alone.everything().items():
         assert firsts(table) == firsts(whole[name])
+
+
+def test_files_that_an_unfinished_save_has_replaced_are_held(tmp_path):
+    model = copy_of("tfra_string_key_files", tmp_path)
+    for file in model.rglob("*"):
+        os.utime(file, (1e9, 1e9))
+    assert not Read(model).said
+    next(model.glob("*/*-values")).touch()
+    assert_found(Read(model).checkpoint, "hold", "parts of two")
 
 
 def test_last_copy_wins_in_a_file_saved_in_append_mode(tmp_path):

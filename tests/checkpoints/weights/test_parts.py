@@ -45,9 +45,9 @@ def test_a_missing_shard_is_refused(tmp_path, lost, message):
 def test_what_was_not_gathered_is_refused(tmp_path):
     empty, flat = np.zeros(0, np.float32), TABLE.ravel()
     parts = {"item_emb.weight": empty, "fc.weight": empty, "_fsdp_wrapped_module._flat_param": flat}
-    parts |= {"model.embed_tokens.weight": flat, "tables.3.weight": flat}
+    parts |= {"model.embed_tokens.weight": flat, "tables.3.weight": flat, "user_table": empty}
     whole = {"country_emb.weight": TABLE, "embeddings.LayerNorm.weight": flat, "emb_norm.weight": flat, "_dummy": empty}
-    whole |= {"norm_emb.weight": flat, "norm_emb.bias": flat}
+    whole |= {"pre_fc_norm_embedding.weight": flat, "scale_emb.weight": flat, "scale_emb.bias": flat}
     found = refusals(saved(tmp_path / "model.safetensors", parts | whole))
     assert found.keys() == parts.keys()
     assert "zero_to_fp32.py" in found["item_emb.weight"] and "FSDP" in found["tables.3.weight"]
@@ -55,7 +55,13 @@ def test_what_was_not_gathered_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["mp_rank_0{}/model_optim_rng.pt", "mp_rank_0{}_model_states.pt", "consolidated.0{}.pth", "model-rank-{}.pt"],
+    [
+        "mp_rank_0{}/model_optim_rng.pt",
+        "mp_rank_0{}_model_states.pt",
+        "consolidated.0{}.pth",
+        "model-rank-{}.pt",
+        "last-shard{}.pt",
+    ],
 )
 def test_a_matrix_that_differs_between_ranks_is_a_part(tmp_path, name):
     files = [torch_saved(tmp_path / name.format(rank), cut=floats(3, 2, seed=rank), copied=TABLE) for rank in (0, 1)]
