@@ -134,7 +134,7 @@ class Model:
             specials = [config["mask_token"]] * first + [config["oov_token"]] * count
             tokens = config["vocabulary"]
             tokens = tokens[len(specials) :] if tokens[: len(specials)] == specials else tokens
-            ids = Ids(str(layer), lambda: numbered(map(_text, tokens), first + count), listed=False)
+            ids = Ids(str(layer), lambda: numbered(map(_text, tokens), first + count))
         elif asset := self._assets.get(layer.path):
             ids = _ids_in_asset(self._archive.member(asset), first + count, config.get("vocabulary_size"))
             self.used.add(asset)
@@ -164,7 +164,7 @@ def _ids_in_asset(span: Span, specials: int, size: int | None) -> Ids:
         raise NotFollowed(f"{span.name} is not UTF-8; save the model with PYTHONUTF8=1") from None
     if size not in (None, lines):
         raise NotFollowed(f"{span.name} has {lines} lines for {size} tokens, so some token holds a line break")
-    return Ids(str(span), read, listed=False)
+    return Ids(str(span), read)
 
 
 def _path(name: str) -> Path:

@@ -25,12 +25,8 @@ LAYER_FILE = re.compile(r"layer_\d+.*model_states\.pt")
 
 
 def recognise(source: Location) -> bool:
-    return (
-        is_legacy(source.head(32))
-        or any(map(is_main_pickle, member_names(source)))
-        or SHARDED.recognise(source)
-        or bool(_first_rank(source))
-    )
+    is_file = is_legacy(source.head(32)) or any(map(is_main_pickle, member_names(source)))
+    return is_file or SHARDED.recognise(source) or bool(_first_rank(source))
 
 
 def read(source: Location, options: ReadOptions) -> Checkpoint:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,6 @@ from kvexport.checkpoints.restored.description import (
 )
 from kvexport.checkpoints.shards import MAX_INDEX_BYTES, shard_of
 from kvexport.dtypes import STRING, Array, DType, dtype_named, is_float
-from kvexport.errors import CheckpointError
 
 FOOTER_BYTES = 1 << 17  # The metadata comes last in the footer, but for the schema.
 MAX_BATCH_ROWS = 1 << 16
@@ -42,8 +40,6 @@ def recognise(source: Location) -> bool:
 
 
 def read(source: Location, options: ReadOptions) -> Checkpoint:
-    if not find_spec("pyarrow"):
-        raise CheckpointError(f"{source}: {MISSING_PYARROW}")
     if source.is_dir():
         index = source / PARQUET_INDEX
         description = Description.decode(index.read_all(MAX_INDEX_BYTES), index)

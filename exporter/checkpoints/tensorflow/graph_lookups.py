@@ -166,14 +166,14 @@ class SavedModel:
                 lines = (line.replace(b"\r", b"") for line in lines_of(text, file))
                 yield from numbered(lines, initialise.attribute("offset").integer)
 
-        return Ids(str(file), read, listed=False)
+        return Ids(str(file), read)
 
 
 def _constant_ids(fill: Op, origin: str) -> Ids:
     block = IdRows(fill.input(1).constant(), fill.input(2).constant())
     if len(block.ids) != len(block.rows) or block.rows.dtype.hasobject or not len(block.ids):
         raise NotFollowed("its table does not hold a row number for each id")
-    return Ids(origin, lambda: iter([block]), listed=False)
+    return Ids(origin, lambda: iter([block]))
 
 
 def _opening_order(op: Op) -> tuple[int, str]:

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvexport.checkpoints.checkpoint import Checkpoint, SavedKeyMap, Tensor
+from kvexport.checkpoints.checkpoint import SavedKeyMap, Tensor
 from kvexport.checkpoints.entries import not_followed
-from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.torchrec.ids import ids_of
 from kvexport.checkpoints.torchrec.quantised import Claim, from_split_rows, from_whole_rows, looks_quantised
@@ -39,13 +38,6 @@ class Place(NamedTuple):
     path: str  # Of the collection, with its last dot.
     kind: str
     table: str
-
-
-def interpret(checkpoint: Checkpoint, source: Location, options: ReadOptions) -> Checkpoint:
-    from kvexport.checkpoints import judges
-
-    judges.interpret(checkpoint, options)
-    return checkpoint
 
 
 def find_tables(siblings: Siblings, options: ReadOptions) -> None:

@@ -64,9 +64,8 @@ def refuse_ungathered(siblings: Siblings) -> None:
             continue
         has_bias = name.removesuffix("weight") + "bias" in siblings.tensors
         is_table = TABLE.search(name) and not (has_bias or NORM.search(name))
-        if tensor.shape == (0,) and (
-            name.endswith(".weight") or TABLE.search(f"{name}.weight") or "zero_pp_rank" in siblings.file.name
-        ):
+        is_weight = name.endswith(".weight") or TABLE.search(f"{name}.weight") or "zero_pp_rank" in siblings.file.name
+        if is_weight and tensor.shape == (0,):
             siblings.doubt(
                 name,
                 "it is empty, as DeepSpeed's ZeRO-3 and FSDP leave what they have not gathered. Convert the checkpoint "
@@ -86,7 +85,7 @@ def refuse_one_rank(siblings: Siblings) -> None:
         return
     name, other = rank
     reader = safetensors.SHARDED if siblings.checkpoint.format == "safetensors" else pytorch.SHARDED
-    theirs = {entry.name: entry for entry in reader.read_file(other).entries} if other else {}
+    theirs = {entry.name: entry for entry in reader.read(other).entries} if other else {}
     for matrix in [tensor for tensor in siblings.tensors.values() if len(tensor.shape) == 2 and not tensor.refusal]:
         twin = theirs.get(matrix.name)
         if is_float(matrix.dtype) and (not other or (isinstance(twin, Tensor) and not _same(matrix, twin))):

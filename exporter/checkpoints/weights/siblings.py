@@ -35,13 +35,15 @@ class Siblings:
         return self
 
     def __exit__(self, *error: object) -> None:
-        for name, tensor in self.tensors.items():
-            if tensor.same_as and self._rebuilt & {name, tensor.same_as}:
-                self.change(name, same_as=None)
+        others = (entry for entry in self.checkpoint.entries if entry.name not in self._saved)
+        self.checkpoint.entries = [
+            replace(entry, same_as=None)
+            if isinstance(entry, Tensor) and self._rebuilt & {entry.name, entry.same_as}
+            else entry
+            for entry in (*self.tensors.values(), *others)
+        ]
         if self._rebuilt:
             self.checkpoint.increment = None  # Its changes are to what was saved.
-        others = [entry for entry in self.checkpoint.entries if entry.name not in self._saved]
-        self.checkpoint.entries = [*self.tensors.values(), *others]
 
     def has(self, *names: str) -> bool:
         """Whether the checkpoint has any of them, even as an entry that is not judged."""

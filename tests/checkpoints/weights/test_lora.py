@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import kvexport
+from kvexport.checkpoints.judges import interpret
+from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.weights import rows
-from tests.checkpoints.loading import assert_same, load
+from tests.checkpoints.loading import assert_same, load, opened
 from tests.checkpoints.weights.saving import floats, only_table, refusals, saved
 
 MODULE = "base_model.model.tower.item_emb."
@@ -69,6 +73,14 @@ def test_an_adapter_without_its_config_is_refused_unless_it_is_wanted_as_saved(t
     with pytest.raises(kvexport.CheckpointError, match=f"adapter_config.json.*--as-saved {TABLE}"):
         lmdb.export(source, "m")
     assert_same(load(source, as_saved=TABLE), ADAPTER)
+
+
+def test_a_tensor_that_was_tied_to_the_base_keeps_the_base(tmp_path):
+    checkpoint = opened(adapter(tmp_path), as_saved="*")
+    base = next(entry for entry in checkpoint.entries if entry.name == TABLE)
+    checkpoint.entries = [*checkpoint.entries, replace(base, name="head.weight", same_as=TABLE)]
+    interpret(checkpoint, ReadOptions(as_saved="head.*"))
+    assert [(entry.name, entry.same_as) for entry in checkpoint.entries] == [(TABLE, None), ("head.weight", None)]
 
 
 def test_loralibs_embedding_is_refused_and_other_layers_are_left_alone(tmp_path):
