@@ -3,8 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -32,7 +32,8 @@ def is_optimizer_state(name: str) -> bool:
     return OPTIMIZER_NAME.search(name) is not None
 
 
-class Unreadable(NamedTuple):
+@dataclass(frozen=True)
+class Unreadable:
     """Something that holds values which cannot be exported."""
 
     name: str

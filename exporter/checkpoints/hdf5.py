@@ -4,8 +4,6 @@ One wrong byte can make the HDF5 library loop for ever or crash, so it runs in a
 Mostly it only tells where the datasets lie; it reads those that are chunked, compressed or text.
 """
 
-from __future__ import annotations
-
 import marshal
 import math
 import os

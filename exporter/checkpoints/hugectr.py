@@ -1,7 +1,5 @@
 """HugeCTR's three layouts: sparse models, embedding collections and SOK dumps. Each keeps keys beside raw rows."""
 
-from __future__ import annotations
-
 import re
 import struct
 from dataclasses import replace
@@ -152,13 +150,7 @@ class _Reader:
         return [or_unreadable(name, False, table, name, at, sizes[at], dims[at]) for at, name in enumerate(names)]
 
     def _table(
-        self,
-        names: tuple[str, ...],
-        keys: RawArray,
-        file: Location,
-        start: int,
-        dtype: DType,
-        dim: int | None = None,
+        self, names: tuple[str, ...], keys: RawArray, file: Location, start: int, dtype: DType, dim: int | None = None
     ) -> Table:
         self.files += [keys.file, file]
         dim = stated_dim = self.options.dim_of(*names) if dim is None else dim

@@ -86,10 +86,8 @@ def _dequantise(siblings: Siblings) -> None:
 def _tensor(dataset: Dataset) -> Tensor | Unreadable:
     optimizer = is_optimizer_state(dataset.name)
     tensor = or_unreadable(dataset.name, optimizer, dataset.tensor)
-    if isinstance(tensor, Unreadable):
-        return tensor._replace(optimizer=optimizer)
-    if optimizer:
-        return replace(tensor, optimizer=True)
+    if optimizer or isinstance(tensor, Unreadable):
+        return replace(tensor, optimizer=optimizer)
     is_matrix = len(tensor.shape) == 2
     if variable := VARIABLE.fullmatch(tensor.name):
         layer, is_first_matrix = dataset.group_name_attribute, is_matrix and variable["number"] == "0"

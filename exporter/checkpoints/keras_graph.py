@@ -1,7 +1,5 @@
 """The graph in a `.keras` archive's config.json: which layers get the row numbers that a mapping layer gives."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence

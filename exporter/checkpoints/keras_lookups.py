@@ -1,7 +1,5 @@
 """The key maps of a `.keras` archive: StringLookup, IntegerLookup and Hashing layers that feed an Embedding."""
 
-from __future__ import annotations
-
 import io
 import json
 import re

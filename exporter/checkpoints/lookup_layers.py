@@ -1,7 +1,5 @@
 """Key maps from the layers of a model that turn ids into row numbers, whichever file described them."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace

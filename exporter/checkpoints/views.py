@@ -1,7 +1,5 @@
 """Streams over arrays with any strides (transposed, column-major, windows, repeats), in bounded memory."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """The model's graph: the order in which NNTrainer saves the layers, and the shapes that flow between them."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence

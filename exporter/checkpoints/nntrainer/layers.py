@@ -1,7 +1,5 @@
 """For each type of layer: the weights that it saves, in order, and the shapes that it puts out."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import partial

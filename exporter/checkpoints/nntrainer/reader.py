@@ -1,7 +1,6 @@
 """Pairs a `.bin` with its `.ini`, given either one or their directory."""
 
-from __future__ import annotations
-
+from dataclasses import replace
 from pathlib import PurePosixPath, PureWindowsPath
 
 from kvexport.checkpoints.arrays import RawArray
@@ -98,16 +97,6 @@ def _tensors(file: Location, contents: Contents) -> list[Tensor]:
     for offset, stored in contents.arrays:
         owner = stored.names[0]
         array = RawArray(owner, file, offset, stored.dtype, stored.shape)
-        tensors += [
-            Tensor(
-                name,
-                array.dtype,
-                array.shape,
-                [array.stream()],
-                optimizer=stored.optimizer,
-                embedding=stored.embedding,
-                same_as=None if name == owner else owner,
-            )
-            for name in stored.names
-        ]
+        tensor = Tensor(owner, array.dtype, array.shape, [array.stream()], stored.optimizer, stored.embedding)
+        tensors += [tensor, *(replace(tensor, name=name, same_as=owner) for name in stored.names[1:])]
     return tensors

@@ -1,7 +1,5 @@
 """Where each weight lies in a `.bin`. The file has no names or shapes, so every byte must be accounted for."""
 
-from __future__ import annotations
-
 import math
 import struct
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """From the calls that a pickle would make to rebuild tensors, to views of the file."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,17 +50,10 @@ def tensors_in(saved: Saved, prefix: str, *, root_name: str) -> list[Tensor | Un
         name = leaf.name or root_name
         optimizer = leaf.optimizer or is_optimizer_state(name)
         call, code_bits = _unpacked(leaf.value)
-        if NUMPY_MAKER.fullmatch(call.maker) and call.state and call.state[-3].args[0] in ("O4", "O8"):
-            array = object_array(name, call)
-            found.append(
-                replace(array, optimizer=optimizer)
-                if isinstance(array, Tensor)
-                else array._replace(optimizer=optimizer)
-            )
-            continue
-        view = or_unreadable(name, optimizer, view_of, name, call, saved)
-        if isinstance(view, Unreadable):
-            found.append(view._replace(optimizer=optimizer))
+        is_of_objects = NUMPY_MAKER.fullmatch(call.maker) and call.state and call.state[-3].args[0] in ("O4", "O8")
+        view = object_array(name, call) if is_of_objects else or_unreadable(name, optimizer, view_of, name, call, saved)
+        if not isinstance(view, View):
+            found.append(replace(view, optimizer=optimizer))
             continue
         first = first_names.setdefault((replace(view, name=""), optimizer), name)
         tensor = Tensor(name, view.dtype, view.shape, [view.stream()], optimizer, code_bits=code_bits)

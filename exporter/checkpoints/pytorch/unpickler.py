@@ -4,8 +4,6 @@
 and hashing a deeply nested key hangs or crashes it.
 """
 
-from __future__ import annotations
-
 import os
 import pickletools
 from dataclasses import dataclass

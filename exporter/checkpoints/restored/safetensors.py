@@ -1,7 +1,5 @@
 """Keyed tables and strings in safetensors, which has neither: each is kept as several plain tensors."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace

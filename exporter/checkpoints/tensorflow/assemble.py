@@ -1,7 +1,5 @@
 """From a bundle's variables to a Checkpoint."""
 
-from __future__ import annotations
-
 from kvexport.checkpoints.checkpoint import Checkpoint, Increment, SavedEntry
 from kvexport.checkpoints.entries import Unreadable
 from kvexport.checkpoints.files import Location
@@ -53,7 +51,7 @@ def assemble(prefix: Location, delta: Location | None, options: ReadOptions, fin
         checkpoint.files = [*contents.files, *changes.files]
         # A table that the delta holds whole may have lost rows, which an Increment cannot say.
         replaces_table = any(name.endswith(("-keys", "/ids")) and name not in contents.variables for name in changed)
-        if upserts is not None and not replaces_table and not contents.unreadable:
+        if upserts is not None and not replaces_table and all(item.optimizer for item in contents.unreadable):
             rewritten = [tensor for tensor in tensors if tensor.name in changed or tensor.name in patched]
             checkpoint.increment = Increment(contents.files, [*upserts, *rewritten])
     with Siblings(checkpoint, options.as_saved) as siblings:

@@ -1,7 +1,5 @@
 """A tensor bundle, `PREFIX.index` with `PREFIX.data-*`, as variables whose data is read on demand."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What the readers of each kind of table share while they sort out one checkpoint."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace

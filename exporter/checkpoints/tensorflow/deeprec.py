@@ -1,7 +1,5 @@
 """DeepRec's two kinds of table: EmbeddingVariables and HashTables."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -15,7 +13,7 @@ from kvexport.checkpoints.tensorflow.bundle import Variable
 from kvexport.checkpoints.tensorflow.contents import Contents, common_layout, why_not_a_table
 from kvexport.checkpoints.tensorflow.deeprec_deltas import DELTA
 from kvexport.checkpoints.tensorflow.deeprec_rows import FREQS, VERSIONS, Eviction, Shard, TableRows
-from kvexport.checkpoints.tensorflow.deeprec_ssd import attach_side_files, refuse_slot
+from kvexport.checkpoints.tensorflow.deeprec_ssd import attach_side_files
 from kvexport.checkpoints.tensorflow.names import split_part, tf1_optimizer_state
 from kvexport.errors import CheckpointError
 from kvexport.findings import hold
@@ -50,16 +48,10 @@ def tables(contents: Contents, step: int | None) -> tuple[list[Table], list[Tabl
         )
 
     groups = _partitions(contents, shards)
-    rows = {
-        name: TableRows(
-            name,
-            [shards[stem] for stem in group],
-            [updates[stem] for stem in group if stem in updates],
-            eviction,
-            contents.dropped_rows,
-        )
-        for name, group in groups.items()
-    }
+    rows = {}
+    for name, group in groups.items():
+        changed = [updates[stem] for stem in group if stem in updates]
+        rows[name] = TableRows(name, [shards[stem] for stem in group], changed, eviction, contents.dropped_rows)
     widths = {name: (table.shards[0].values.width,) for name, table in rows.items() if name not in hash_slots}
     slots = {name: name.rpartition("/")[0] for name in tf1_optimizer_state(widths, contents.findings)} | hash_slots
     for slot, primary in slots.items():
@@ -84,11 +76,10 @@ def _table(contents: Contents, rows: TableRows, *, optimizer: bool) -> Table:
     elif dtype == np.int8:
         text = f"table {rows.name!r} holds int8 values whose scale is not under DeepRec's usual name"
         contents.findings.append(hold(f"{text}, so callers would have to apply it. Export it unquantised", rows.name))
-    streams = rows.streams(shards)
     if rows.primary and any(shard.cold for shard in rows.primary.shards):
-        streams = [refuse_slot(contents, rows.name)]
+        raise CheckpointError(f"The slot {rows.name!r} has rows on SSD, at a place in each record that nothing records")
     original = _QUANTISED.fullmatch(rows.name)
-    return Table(rows.name, dtype, dim, key_type, streams, optimizer, short_name=original[1] if original else None)
+    return Table(rows.name, dtype, dim, key_type, rows.streams(shards), optimizer, original[1] if original else None)
 
 
 def _global_step(contents: Contents, step: int | None) -> int:
@@ -123,11 +114,8 @@ def _shard(contents: Contents, stem: str, infix: str) -> Shard:
     for suffix in BOOKKEEPING:
         contents.variables.pop(stem + suffix, None)
     scale = contents.variables.get(stem.removesuffix("_data") + "_scale")
-    if (
-        shard.values.dtype == np.int8
-        and scale
-        and (scale.dtype.name, scale.shape) == ("float32", (shard.values.width,))
-    ):
+    is_int8 = shard.values.dtype == np.int8
+    if is_int8 and scale and (scale.dtype.name, scale.shape) == ("float32", (shard.values.width,)):
         shard.scale = scale.load()
     return shard
 

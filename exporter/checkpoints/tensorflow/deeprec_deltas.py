@@ -3,8 +3,6 @@
 Each holds all that changed since the last full checkpoint, so only the newest matters.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import NamedTuple, Protocol
@@ -134,12 +134,13 @@ class TableRows:
     primary: TableRows | None = None  # For an optimizer slot, which loses the keys that its variable loses.
 
     def streams(self, shards: Sequence[Shard]) -> list[Stream[KeyedRows]]:
+        used = self.eviction.statistics
         return [
             Stream(
                 rows=shard.rows,
                 read=partial(self._read, shard, 0, shard.rows),
                 read_range=None if shard.cold else partial(self._read, shard),
-                check=self._checker(shard),
+                check=checker(shard.keys, shard.values, *filter(None, map(shard.statistics.get, used))),
                 keep="first",  # Tiers are saved from the fastest down, and the fastest has the newest copy.
                 in_file=shard.values.in_file(shard.keys) if self._is_unaltered(shard) else None,
             )
@@ -148,10 +149,6 @@ class TableRows:
 
     def _is_unaltered(self, shard: Shard) -> bool:
         return not (self.updates or self.eviction or shard.cold) and shard.scale is None
-
-    def _checker(self, shard: Shard) -> Callable[[], None] | None:
-        used = (column for name, column in shard.statistics.items() if name in self.eviction.statistics)
-        return checker(shard.keys, shard.values, *used)
 
     def _read(self, shard: Shard, start: int, stop: int) -> Iterator[KeyedRows]:
         for rows, current, dropped in self._judged(shard, start, stop):

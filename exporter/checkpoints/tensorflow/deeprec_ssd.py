@@ -3,8 +3,6 @@
 `PREFIX-NAME-ssd_record` is a bundle that lists each key's file and offset in `PREFIX-NAME-emb_files/`.
 """
 
-from __future__ import annotations
-
 import re
 import tempfile
 from collections.abc import Collection, Iterator
@@ -15,7 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from kvexport.checkpoints.arrays import RawArray, require_same_rows, side_by_side
-from kvexport.checkpoints.checkpoint import BLOCK_BYTES, KeyedRows, Stream
+from kvexport.checkpoints.checkpoint import BLOCK_BYTES, KeyedRows
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.tensorflow.bundle import Bundle, Variable
 from kvexport.checkpoints.tensorflow.contents import Contents
@@ -101,16 +99,6 @@ def attach_side_files(contents: Contents, shards: dict[str, Shard]) -> None:
             files = _record_files(suffixed(contents.prefix, f"-{label}-emb_files"), file_ids)
             contents.files += files.values()
             shards[stem].cold = SsdRows(keys, file_ids, offsets, files, header_bytes, values.width)
-
-
-def refuse_slot(contents: Contents, name: str) -> Stream[KeyedRows]:
-    def read() -> Iterator[KeyedRows]:
-        raise CheckpointError(
-            f"{contents.prefix}: the optimizer slot {name!r} has rows on SSD, at a place in each record that "
-            "nothing records. Leave it out with --exclude, or drop --with-optimizer"
-        )
-
-    return Stream(rows=1, read=read)
 
 
 def _numbers(record: Bundle, name: str) -> Variable:

@@ -1,7 +1,5 @@
 """Ordinary variables as tensors, with the rows of partitioned tables put in the order of their ids."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 
 from kvexport.checkpoints.arrays import shifted

@@ -1,7 +1,5 @@
 """The variables that together make the table of a Keras Embedding, which a bundle keeps apart."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """The key maps of a SavedModel: Keras' lookup and hashing layers whose results pick rows of a variable."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterator

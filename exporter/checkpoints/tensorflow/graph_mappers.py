@@ -6,8 +6,6 @@ lookups   row = find(table, id, default)
           with several rows for unknown ids: row = where(row == -1, (hash(id) or id % count) + first, row)
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Which checkpoint a path means. Recognising every source runs this, so it imports nothing heavy."""
 
-from __future__ import annotations
-
 import re
 
 from kvexport.checkpoints.files import Location

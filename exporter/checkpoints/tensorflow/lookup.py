@@ -1,7 +1,5 @@
 """tf.lookup's MutableHashTable and DenseHashTable, and any other table saved as `-keys` beside `-values`."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Collection

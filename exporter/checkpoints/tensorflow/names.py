@@ -1,7 +1,5 @@
 """What a variable's name tells: whose state it is, which part of a table, and what people call it."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping

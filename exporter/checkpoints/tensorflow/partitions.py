@@ -1,7 +1,5 @@
 """Variables that TF1 cut by rows. Only the graph, or else the user, can say how ids were spread over the parts."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """String tensors: every length as a varint, a checksum of the lengths, then the strings joined."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass

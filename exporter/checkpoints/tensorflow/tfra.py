@@ -1,7 +1,5 @@
 """The dynamic embeddings of TensorFlow Recommenders Addons: shards in the bundle, or in files that it marks."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence

@@ -1,7 +1,5 @@
 """TFRA's `-keys` and `-values` files without their bundle: a directory of them, or one table by any of its files."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from typing import NamedTuple
