@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from kvexport.snapshots.info import TableInfo, TensorInfo
 from kvexport.snapshots.pooling import Combiner
-from kvexport.snapshots.queries import OnMissing
+from kvexport.snapshots.queries import Ask, OnMissing
 from kvexport.versions.history import VersionInfo
 
 ReplyDtype = Literal["float32", "float16"]
@@ -56,7 +56,7 @@ Found = Annotated[
 ]
 
 
-class TableQuery(Struct, forbid_unknown_fields=True, omit_defaults=True):
+class TableQuery(Ask, forbid_unknown_fields=True, omit_defaults=True):
     """An entry of a lookup. Its name is that of its table, unless `table` gives that."""
 
     keys: KeysOrBags
@@ -68,7 +68,7 @@ class TableQuery(Struct, forbid_unknown_fields=True, omit_defaults=True):
     dtype: ReplyDtype | None = None
     dot: Partner = None
     cosine: Partner = None
-    by_row: Annotated[bool | None, Meta(description="The keys are row numbers, although the matrix has ids.")] = None
+    by_row: Annotated[bool, Meta(description="The keys are row numbers, although the matrix has ids.")] = False
 
 
 class LookupRequest(Struct, forbid_unknown_fields=True):

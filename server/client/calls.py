@@ -71,7 +71,7 @@ class Calls:
                 "combiner": combiner,
                 "weights": weights,
                 "offsets": offsets,
-                "by_row": by_row or None,
+                "by_row": by_row,
             }
         }
         return (yield from self.lookup_many(model, tables, version=version, missing=missing, dtype=dtype))[table]

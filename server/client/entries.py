@@ -18,7 +18,7 @@ class Entry:
     """Its items are its keys, or with a combiner, its bags. Each gives one vector or score."""
 
     def __init__(self, given: Keys | Mapping[str, Any]) -> None:
-        fields = dict(given) if isinstance(given, Mapping) else {"keys": given}
+        fields = {k: v for k, v in given.items() if v is not None} if isinstance(given, Mapping) else {"keys": given}
         if "keys" not in fields or fields.keys() - TableQuery.__struct_fields__:
             raise ValueError(f"an entry needs keys, and can only have {', '.join(TableQuery.__struct_fields__)}")
         self._whole = whole = TableQuery(**fields)

@@ -11,7 +11,7 @@ import numpy as np
 import orjson
 from fastapi import Response
 
-from kvexport.dtypes import Array, DType, is_float, raw_bytes
+from kvexport.dtypes import Array, DType, is_float, name_of, raw_bytes
 from kvexport.errors import RequestError
 
 JSON = "application/json"
@@ -48,7 +48,15 @@ def spelled(array: Array, media_type: str) -> Any:
         if array.dtype.hasobject:
             return np.asarray(np.frompyfunc(_text, 1, 1)(array), object).tolist()
         return msgspec.Raw(_json_numbers(array))
+    if array.dtype.isbuiltin == 1 and not array.dtype.hasobject and array.flags.c_contiguous:
+        return array.data
     return array.reshape(-1).tolist() if array.dtype.hasobject else raw_bytes(array).data
+
+
+@cache
+def dtype_name(dtype: DType) -> str:
+    """NumPy works a name out anew each time, which takes longer than the lookup of a key."""
+    return name_of(dtype)
 
 
 def npy(array: Array) -> bytes:

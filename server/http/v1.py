@@ -8,11 +8,11 @@ from urllib.parse import parse_qs
 
 from fastapi import APIRouter, Query, Request, Response
 
-from kvexport.dtypes import Array, name_of
+from kvexport.dtypes import Array
 from kvexport.errors import RequestError
 from kvexport.server import messages
 from kvexport.server.http import bodies
-from kvexport.server.http.encodings import JSON, MSGPACK, NPY, choose, document, npy, spelled
+from kvexport.server.http.encodings import JSON, MSGPACK, NPY, choose, document, dtype_name, npy, spelled
 from kvexport.server.http.routing import Posted, Served, documented
 from kvexport.server.service.lookups import Answer
 from kvexport.server.service.service import Service
@@ -103,7 +103,7 @@ async def get_tensor(
     def encode(number: int, values: Array) -> Response:
         if media_type == NPY:
             return Response(npy(values), media_type=NPY)
-        dtype, spelling = name_of(values.dtype), spelled(values, media_type)
+        dtype, spelling = dtype_name(values.dtype), spelled(values, media_type)
         return document(messages.TensorReply(model, number, name, dtype, values.shape, spelling), media_type)
 
     return await service.tensor(model, version, name, index, encode, as_text=media_type == JSON)
@@ -119,7 +119,7 @@ async def get_tensors(model: str, posted: Posted, service: Served) -> Response:
 
     def encode(number: int, arrays: dict[str, Array]) -> Response:
         tensors = {
-            name: messages.TensorValues(name_of(values.dtype), values.shape, spelled(values, wanted))
+            name: messages.TensorValues(dtype_name(values.dtype), values.shape, spelled(values, wanted))
             for name, values in arrays.items()
         }
         return document(messages.TensorsReply(model, number, tensors), wanted)
@@ -131,7 +131,7 @@ def _look_up(service: Service, model: str, request: messages.LookupRequest, acce
     def encode(answer: Answer) -> Response:
         tables = {
             name: messages.TableRows(
-                name_of(vectors.dtype), vectors.shape, spelled(vectors, wanted), spelled(found, wanted)
+                dtype_name(vectors.dtype), vectors.shape, spelled(vectors, wanted), spelled(found, wanted)
             )
             for name, (vectors, found) in answer.tables.items()
         }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import chain
 from typing import Annotated, Any, ClassVar
 
@@ -84,6 +85,7 @@ class InferReply(Struct, omit_defaults=True):
     id: str | None = None
 
 
+@cache
 def datatype_of(dtype: DType) -> str | None:
     """A type that the protocol lacks is widened where that is exact. Complex numbers have none."""
     return _DATATYPES.get(name_of(dtype)) or _DATATYPES.get(name_of(standard_dtype(dtype)))

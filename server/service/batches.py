@@ -1,13 +1,9 @@
-"""Small lookups of one version that arrive together are read together.
+"""Small lookups of one version that arrive together share a thread's turn and a round trip to Redis.
 
-Most of a small lookup's cost is the same for one key as for a hundred: the NumPy calls, and for Redis a thread's
-turn and a round trip. No clock is waited on: a batch is read once a few turns of the event loop have added nothing.
+No clock is waited on: a batch is read once a few turns of the event loop have added nothing.
 """
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
 
 from kvexport.server.service.lookups import Lookup, read_together
 from kvexport.server.service.queues import Queue
@@ -15,62 +11,47 @@ from kvexport.snapshots.queries import Rows
 from kvexport.snapshots.snapshot import Snapshot
 
 # Beyond these there is little to save, and Redis would work while we wait rather than beside us.
-_KEYS_PER_ENTRY = 512
-_BATCH_KEYS = 8192
+_BATCH_KEYS = 512
 _BATCH_LOOKUPS = 32
 _TURNS = 3  # A request takes this many from its socket to here, so a batch waits as many for the next one.
 
 
-@dataclass
 class _Batch:
-    lane: Queue | None
-    room: int  # So many more keys may join.
-    lookups: list[Lookup] = field(default_factory=list)
-    futures: list[asyncio.Future[list[Rows]]] = field(default_factory=list)
-    turns_left: int = 0
+    def __init__(self, queue: Queue) -> None:
+        self.lookups: list[Lookup] = []
+        self.is_open = True
+        self.outcomes = asyncio.ensure_future(self._read(queue))
 
-    @property
-    def full(self) -> bool:
-        return self.room <= 0 or len(self.lookups) == _BATCH_LOOKUPS
+    def add(self, lookup: Lookup) -> int:
+        self.lookups.append(lookup)
+        self.is_open = len(self.lookups) < _BATCH_LOOKUPS and sum(one.keys for one in self.lookups) < _BATCH_KEYS
+        self._turns_left = _TURNS
+        return len(self.lookups) - 1
 
-    def finish(self, read: Callable[[], list[list[Rows] | Exception]]) -> None:
-        try:
-            outcomes = read()
-        except Exception as error:
-            outcomes = [error] * len(self.futures)
-        for future, outcome in zip(self.futures, outcomes, strict=True):
-            if not future.done():
-                future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
+    async def _read(self, queue: Queue) -> list[list[Rows] | Exception]:
+        while self.is_open and self._turns_left:
+            self._turns_left -= 1
+            await asyncio.sleep(0)
+        self.is_open = False
+        return await queue.run(lambda: read_together(self.lookups), len(self.lookups))
 
 
 class Batches:
-    def __init__(self) -> None:
-        self._open: dict[Snapshot, _Batch] = {}
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._newest: dict[Snapshot, _Batch] = {}
 
-    def read(self, lookup: Lookup, lane: Queue | None) -> asyncio.Future[list[Rows]]:
-        """Without a lane, the reading happens on the event loop."""
-        loop = asyncio.get_running_loop()
-        batch = self._open.get(lookup.snapshot)
-        if batch is None or batch.full:
-            batch = self._open[lookup.snapshot] = _Batch(lane, min(_KEYS_PER_ENTRY * len(lookup.queries), _BATCH_KEYS))
-            loop.call_soon(self._gather, batch)
-        batch.lookups.append(lookup)
-        batch.futures.append(future := loop.create_future())
-        batch.room -= lookup.keys
-        batch.turns_left = _TURNS
-        return future
-
-    def _gather(self, batch: _Batch) -> None:
-        if batch.turns_left and not batch.full:
-            batch.turns_left -= 1
-            asyncio.get_running_loop().call_soon(self._gather, batch)
-            return
-        if self._open.get(snapshot := batch.lookups[0].snapshot) is batch:
-            del self._open[snapshot]
-        read = partial(read_together, batch.lookups)
-        if batch.lane:
-            asyncio.ensure_future(batch.lane.run(read, len(batch.lookups))).add_done_callback(
-                lambda done: batch.finish(done.result)
-            )
-        else:
-            batch.finish(read)
+    async def read(self, lookup: Lookup) -> list[Rows]:
+        lookup.prepare()
+        batch = self._newest.get(lookup.snapshot)
+        if not (batch and batch.is_open):
+            batch = self._newest[lookup.snapshot] = _Batch(self._queue)
+        place = batch.add(lookup)
+        try:
+            outcome = (await batch.outcomes)[place]
+        finally:
+            if self._newest.get(lookup.snapshot) is batch:
+                del self._newest[lookup.snapshot]
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome

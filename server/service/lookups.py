@@ -1,13 +1,12 @@
 """A lookup request is measured against one snapshot and the limits, then checked, read and answered."""
 
 from collections.abc import Sequence
-from itertools import islice, repeat
-from operator import is_
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import asdict, astuple
+from msgspec.structs import replace
 
 from kvexport.dtypes import Array
 from kvexport.errors import EntryError, RequestError
@@ -41,46 +40,35 @@ class Lookup:
     def __init__(self, snapshot: Snapshot, request: LookupRequest, as_text: bool, settings: Settings) -> None:
         self.snapshot = snapshot
         self.queries: dict[str, Query] = {}
-        self.keys = 0
         self._request = request
         self._entries: dict[str, Any] = {}
-        check_aliases(sum(asked.table is not None for asked in request.tables.values()))
-        size, all_tables = 0.0, True
+        if len(request.tables) > _SMALL_ENTRIES:
+            check_aliases(sum(asked.table is not None for asked in request.tables.values()))
+        keys, size, tables, is_small = 0, 0.0, snapshot.tables, len(request.tables) <= _SMALL_ENTRIES
         for name, asked in request.tables.items():
-            info = snapshot.table_info(name if asked.table is None else asked.table, by_row=bool(asked.by_row))
+            info = snapshot.table_info(name if asked.table is None else asked.table, by_row=asked.by_row)
             self._entries[name], rows = _entry(asked, info, settings)
-            self.keys += rows
+            keys += rows
             # Rows that are pooled or scored are still read, so they count although the reply lacks them.
             size += reply_bytes(info, rows * info.dim, as_text and asked.dot is None and asked.cosine is None)
-            all_tables &= info.name in snapshot.tables  # A plain matrix is read in chunks far larger than its rows.
-        check_keys(self.keys, settings)
+            is_small &= info.name in tables  # A plain matrix is read in chunks far larger than its rows.
+        check_keys(keys, settings)
         check_reply(size, settings)
-        self.small = (
-            all_tables
-            and self.keys <= _SMALL_KEYS
-            and size <= _SMALL_REPLY_BYTES
-            and len(self._entries) <= _SMALL_ENTRIES
-        )
+        self.keys, self.small = keys, is_small and keys <= _SMALL_KEYS and size <= _SMALL_REPLY_BYTES
 
     def prepare(self) -> None:
         """Check the keys and options. That comes before a shared read, so a bad key fails only its own request."""
         self.queries = self.snapshot.prepare(self._entries, self._request.missing or "zeros", self._request.dtype)
 
-    def read(self) -> list[Rows]:
-        return self.snapshot.read(list(self.queries.values()))
-
     def answer(self, read: list[Rows]) -> Answer:
         model = self.snapshot.model
-        counts = [
-            (query.table.info.name, len(rows.found), len(rows.found) - int(np.count_nonzero(rows.found)))
-            for query, rows in zip(self.queries.values(), read, strict=True)
-        ]
-        metrics.count_keys(model, self._request.version, counts)  # Also the misses that fail the request.
+        found = [(query.table.name, rows.found) for query, rows in zip(self.queries.values(), read, strict=True)]
+        metrics.count_keys(model, self._request.version, found)  # Also the misses that fail the request.
         return Answer(model, self.snapshot.version, queries.answer(self.queries, read))
 
     def alone(self) -> Answer:
         self.prepare()
-        return self.answer(self.read())
+        return self.answer(self.snapshot.read(list(self.queries.values())))
 
 
 def read_together(lookups: Sequence[Lookup]) -> list[list[Rows] | Exception]:
@@ -94,24 +82,21 @@ def read_together(lookups: Sequence[Lookup]) -> list[list[Rows] | Exception]:
     return [list(islice(read, len(lookup.queries))) for lookup in lookups]
 
 
-def _entry(asked: TableQuery, info: TableInfo, settings: Settings) -> tuple[Any, int]:
-    """Give the entry as a snapshot takes it, and the number of its keys, or of its bags if those are more."""
-    if all(map(is_, astuple(asked)[1:], repeat(None))):  # Most entries are only keys.
-        return (keys := _keys(asked.keys, info)), len(keys)
-    entry = {field: value for field, value in asdict(asked).items() if value is not None}
-    for field in entry.keys() & _RAW_TYPES:
-        entry[field] = _numbers(entry[field], field, info)
+def _entry(asked: TableQuery, info: TableInfo, settings: Settings) -> tuple[TableQuery, int]:
+    """Give the entry with arrays for its raw bytes, and the number of its keys, or of its bags if those are more."""
+    if not (asked.offsets is asked.weights is asked.dot is asked.cosine is None):
+        asked = replace(asked, **{field: _numbers(getattr(asked, field), field, info) for field in _RAW_TYPES})
     if asked.combiner is None or asked.offsets is not None:
-        keys = entry["keys"] = _keys(asked.keys, info)
-        return entry, max(len(keys), len(entry.get("offsets", ())))
+        keys = _keys(asked.keys, info)
+        return replace(asked, keys=keys), len(keys) if asked.offsets is None else max(len(keys), len(asked.offsets))
     if not isinstance(asked.keys, list):
         raise RequestError(
             f"with a combiner, the keys of {info.name!r} must be a list of lists or have offsets, "
             f"not {asked.keys!r:.80}"
         )
     check_keys(len(asked.keys), settings)
-    bags = entry["keys"] = [_keys(bag, info) for bag in asked.keys]
-    return entry, max(len(bags), sum(map(len, bags)))
+    bags = [_keys(bag, info) for bag in asked.keys]
+    return replace(asked, keys=bags), max(len(bags), sum(map(len, bags)))
 
 
 def _keys(given: Any, info: TableInfo) -> Any:
@@ -127,7 +112,7 @@ def _keys(given: Any, info: TableInfo) -> Any:
 def _numbers(given: Any, field: str, info: TableInfo) -> Any:
     if isinstance(given, bytes):
         return _raw(given, _RAW_TYPES[field], field, info)
-    if not isinstance(given, list | np.ndarray) and not (isinstance(given, str) and field in ("dot", "cosine")):
+    if not isinstance(given, list | np.ndarray | None) and not (isinstance(given, str) and field in ("dot", "cosine")):
         raise RequestError(f"for {info.name!r}, {field} must be a list, not {given!r:.80}")
     return given
 

@@ -15,6 +15,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.metrics import disable_created_metrics
 from prometheus_client.registry import Collector
 
+from kvexport.dtypes import Array
 from kvexport.format.catalog import LIVE
 from kvexport.names import NUMBER
 from kvexport.store import Store
@@ -103,15 +104,15 @@ def count_request(route: str, status: int, seconds: float) -> None:
     latency.observe(seconds)
 
 
-def count_keys(model: str, version: int | str | None, asked: Iterable[tuple[str, int, int]]) -> None:
-    """`asked` has each entry's table, its keys and those not found. `version` is what the request named."""
+def count_keys(model: str, version: int | str | None, asked: Iterable[tuple[str, Array]]) -> None:
+    """`asked` has each entry's table, and which of its keys were found. `version` is what the request named."""
     label = LIVE if version is None else _BY_NUMBER if NUMBER.fullmatch(str(version)) else str(version)
     with _keys.lock:
         counts = _keys.counts[model, label]
-        for table, keys, missing in asked:
+        for table, found in asked:
             count = counts[table]
-            count[0] += keys
-            count[1] += missing
+            count[0] += len(found)
+            count[1] += found.tobytes().count(0)
 
 
 class CacheMeter:

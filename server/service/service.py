@@ -48,10 +48,9 @@ class Service:
         self._all_metrics = all_metrics
         self._store = open_store(settings.store, cache_mb=settings.cache_mb, timeout=settings.store_timeout)
         # The queues are separate, so that neither small lookups nor new versions ever queue behind large requests.
-        self._small = Queue(16, settings)
+        self._small = Batches(Queue(16, settings))
         self.large = Queue(4, settings)
         self._catalogs = Queue(8, settings)
-        self._batches = Batches()
         self.versions = Versions(self._store, self._catalogs, Queue(8, settings), settings)
         self._cache_meter = metrics.CacheMeter(self._store)
         self._complained = -math.inf
@@ -77,9 +76,9 @@ class Service:
             lookup = Lookup(snapshot, request, as_text, self.settings)
             if not lookup.small:
                 return await self.large.run(lambda: encode(lookup.alone()))
-            lookup.prepare()
-            may_stall = self._store.remote or snapshot in self.versions.partly_open
-            return encode(lookup.answer(await self._batches.read(lookup, self._small if may_stall else None)))
+            if self._store.remote or snapshot in self.versions.partly_open:  # The read may stall.
+                return encode(lookup.answer(await self._small.read(lookup)))
+            return encode(lookup.alone())
 
         return self.versions.read(model, request.version, read)
 
