@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
+import random
 import re
-import secrets
 from time import perf_counter
 
 from kvexport.server.access import Access, ForeignHostError, UnauthorizedError
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 def request_id(given: bytes) -> str:
     """The caller's own, if it is safe to put in a header and in the log."""
-    return given.decode() if _ID.fullmatch(given) else secrets.token_hex(16)
+    return given.decode() if _ID.fullmatch(given) else random.randbytes(16).hex()
 
 
 class Admission:

@@ -47,7 +47,8 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._uvicorn.connection_made(transport)
+        self.writes = _Writes(self._transport)
+        self._uvicorn.connection_made(cast(asyncio.Transport, self.writes))
         _open.add(self)
         self._restart_clock()
         self._watch()
@@ -176,6 +177,39 @@ class Connection(asyncio.Protocol):
     def _drop(self) -> None:
         _waiting.pop(self, None)
         self._transport.abort()  # Closing would wait for the client to read what is left.
+
+
+class _Writes:
+    """The transport as uvicorn sees it. Within a `with`, what is written is kept, and then leaves in one system call.
+
+    uvicorn writes a reply's head and each piece of its body apart, and each write would wake the client.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._kept: list[bytes] | None = None
+        self.is_closing = transport.is_closing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def __enter__(self) -> None:
+        self._kept = []
+
+    def __exit__(self, *_: object) -> None:
+        kept, self._kept = self._kept, None
+        if kept and not self.is_closing():
+            self._transport.writelines(kept)
+
+    def write(self, data: bytes) -> None:
+        if self._kept is None:
+            self._transport.write(data)
+        elif data:
+            self._kept.append(data)
+
+    def close(self) -> None:
+        self.__exit__()
+        self._transport.close()
 
 
 async def drop_closing_connections() -> None:

@@ -1,18 +1,25 @@
 """How replies and their arrays are spelled in JSON, msgpack and .npy."""
 
+from __future__ import annotations
+
 import base64
 import io
 import re
+import secrets
+from collections.abc import Mapping
 from functools import cache, lru_cache
+from itertools import chain
 from typing import Any
 
 import msgspec
 import numpy as np
 import orjson
 from fastapi import Response
+from starlette.types import Receive, Scope, Send
 
 from kvexport.dtypes import Array, DType, is_float, name_of, raw_bytes
 from kvexport.errors import RequestError
+from kvexport.server.settings import MIB
 
 JSON = "application/json"
 MSGPACK = "application/msgpack"
@@ -21,6 +28,11 @@ NPY = "application/x-npy"
 _ALIASES = {"application/x-msgpack": MSGPACK, "application/vnd.msgpack": MSGPACK, "application/npy": NPY}
 _QUALITY = re.compile(r";\s*q=([01](?:\.[0-9]*)?)")
 _VALUES_AT_ONCE = 1 << 15  # The encoder holds the interpreter's lock, so a large array is written in pieces.
+_UNCOPIED_BYTES = 4096
+_BIN_32 = b"\xc6"  # In msgpack, a length and so many bytes follow this.
+_GAP = secrets.token_bytes(16)  # It marks an array's place. It is never sent, so no name or value can imitate it.
+
+Piece = bytes | memoryview
 
 
 @lru_cache(256)
@@ -36,10 +48,40 @@ def choose(header: bytes, offers: tuple[str, ...] = (JSON, MSGPACK)) -> str:
     return best
 
 
-def document(content: Any, media_type: str = JSON) -> Response:
-    """Arrays within `content` have been through `spelled`."""
-    encode = msgspec.json.encode if media_type == JSON else msgspec.msgpack.encode
-    return Response(encode(content), media_type=media_type)
+class Reply(Response):
+    """Its body is a list of pieces, which are sent as they are."""
+
+    def __init__(self, pieces: list[Piece], headers: list[tuple[bytes, bytes]], status: int = 200) -> None:
+        self.pieces, self.raw_headers, self.status_code, self.background = pieces, headers, status, None
+        self.size = sum(map(len, pieces))
+
+    @staticmethod
+    def of(pieces: list[Piece], media_type: str, status: int = 200, headers: Mapping[str, str] | None = None) -> Reply:
+        reply = Reply(pieces, [(name.encode(), value.encode()) for name, value in (headers or {}).items()], status)
+        reply.raw_headers += [(b"content-length", b"%d" % reply.size), (b"content-type", media_type.encode())]
+        return reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A slow reader's reply waits here, where it is counted, and not in the socket's buffer."""
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        for piece in self.pieces:
+            for start in range(0, len(piece), MIB):
+                await send({"type": "http.response.body", "body": piece[start : start + MIB], "more_body": True})
+        await send({"type": "http.response.body", "body": b""})
+
+
+def document(content: Any, media_type: str = JSON) -> Reply:
+    """Arrays within `content` have been through `spelled`. In msgpack, the large ones are sent without a copy."""
+    if media_type == JSON:
+        return Reply.of([msgspec.json.encode(content)], JSON)
+    arrays: list[Piece] = []
+
+    def leave_gap(array: Array) -> msgspec.Raw:
+        arrays.append(raw_bytes(array).data)
+        return msgspec.Raw(_BIN_32 + array.nbytes.to_bytes(4, "big") + _GAP)
+
+    *between, last = msgspec.msgpack.encode(content, enc_hook=leave_gap).split(_GAP)
+    return Reply.of([*chain.from_iterable(zip(between, arrays, strict=True)), last], media_type)
 
 
 def spelled(array: Array, media_type: str) -> Any:
@@ -48,9 +90,9 @@ def spelled(array: Array, media_type: str) -> Any:
         if array.dtype.hasobject:
             return np.asarray(np.frompyfunc(_text, 1, 1)(array), object).tolist()
         return msgspec.Raw(_json_numbers(array))
-    if array.dtype.isbuiltin == 1 and not array.dtype.hasobject and array.flags.c_contiguous:
-        return array.data
-    return array.reshape(-1).tolist() if array.dtype.hasobject else raw_bytes(array).data
+    if array.dtype.hasobject:
+        return array.reshape(-1).tolist()
+    return array.tobytes() if array.nbytes < _UNCOPIED_BYTES else array
 
 
 @cache

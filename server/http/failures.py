@@ -2,11 +2,9 @@
 
 import json
 
-from fastapi import Response
-
 from kvexport.errors import NotFoundError, RequestError, StoreError
 from kvexport.server.access import ForeignHostError, UnauthorizedError
-from kvexport.server.http.encodings import JSON
+from kvexport.server.http.encodings import JSON, Reply
 from kvexport.server.service.errors import NotReadyError, OverloadedError, ReplyTooLargeError, TooManyKeysError
 
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
@@ -35,8 +33,8 @@ class Failure(Exception):
         # Only the standard encoder takes a message that quotes text which is not valid Unicode.
         return json.dumps({"error": str(self), "code": self.code}).encode()
 
-    def response(self) -> Response:
-        return Response(self.body(), self.status, self.headers, JSON)
+    def response(self) -> Reply:
+        return Reply.of([self.body()], JSON, self.status, self.headers)
 
 
 def failure_of(error: Exception) -> Failure:

@@ -5,14 +5,15 @@ It is plain ASGI, and calls the lookup route directly, since FastAPI's dispatch 
 
 import asyncio
 import re
+from contextlib import nullcontext
 
-from fastapi import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvexport.errors import RequestError
 from kvexport.server.access import Access
 from kvexport.server.http import bodies, v1
 from kvexport.server.http.admission import REQUEST_ID, Admission, Call
+from kvexport.server.http.encodings import Reply
 from kvexport.server.http.failures import Failure
 from kvexport.server.service.service import Service
 from kvexport.server.settings import MIB
@@ -20,7 +21,6 @@ from kvexport.server.settings import MIB
 PUBLIC = re.compile(r"/(|healthz|readyz|v2/health/(live|ready)|docs|openapi\.json|favicon\.ico|static/.*)")
 
 _LOOKUP = re.compile(v1.LOOKUP_ROUTE.format(model="([^/]+)"))
-_PIECE_BYTES = MIB
 
 
 class Gateway:
@@ -44,7 +44,7 @@ class Gateway:
             try:
                 received = scope["received"] = await self._admit(scope, headers, receive, call)
                 reply = await (v1.lookup(lookup[1], received, self._service) if lookup else self._route(scope, receive))
-                call.hold_reply(len(reply.body))
+                call.hold_reply(reply.size)
             except Exception as error:
                 reply = self.admission.failure(error).response()
             except asyncio.CancelledError:  # uvicorn cancels what outlasts the drain, and would answer 500.
@@ -53,8 +53,10 @@ class Gateway:
             route = v1.LOOKUP_ROUTE if lookup else getattr(scope.get("route"), "path_format", "other")
             self.admission.count(call, route, reply.status_code)
             reply.raw_headers += call.headers()
-            await self._send(reply, send)
-        scope["state"]["connection"].answered()
+            connection = scope["state"]["connection"]
+            with connection.writes if reply.size <= MIB else nullcontext():
+                await reply(scope, receive, send)
+            connection.answered()
 
     async def _admit(self, scope: Scope, headers: dict[bytes, bytes], receive: Receive, call: Call) -> bodies.Received:
         self._access.check_host(headers.get(b"host", b""))
@@ -78,7 +80,7 @@ class Gateway:
             raise bodies.too_slow(self._settings.client_timeout)
         raise bodies.malformed("the connection closed before the body was complete")
 
-    async def _route(self, scope: Scope, receive: Receive) -> Response:
+    async def _route(self, scope: Scope, receive: Receive) -> Reply:
         messages: list[Message] = []
 
         async def collect(message: Message) -> None:
@@ -86,14 +88,4 @@ class Gateway:
 
         await self._routes(scope, receive, collect)
         start, *parts = messages
-        reply = Response(b"".join(part["body"] for part in parts), start["status"])
-        reply.raw_headers = start["headers"]
-        return reply
-
-    async def _send(self, reply: Response, send: Send) -> None:
-        body = reply.body
-        await send({"type": "http.response.start", "status": reply.status_code, "headers": reply.raw_headers})
-        # Pieces keep a slow reader's reply here, where it is counted, and out of the socket's buffer.
-        for start in range(0, len(body) or 1, _PIECE_BYTES):
-            end = start + _PIECE_BYTES
-            await send({"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)})
+        return Reply([part["body"] for part in parts], start["headers"], start["status"])

@@ -12,7 +12,7 @@ from kvexport.dtypes import Array
 from kvexport.errors import RequestError
 from kvexport.server import messages
 from kvexport.server.http import bodies
-from kvexport.server.http.encodings import JSON, MSGPACK, NPY, choose, document, dtype_name, npy, spelled
+from kvexport.server.http.encodings import JSON, MSGPACK, NPY, Reply, choose, document, dtype_name, npy, spelled
 from kvexport.server.http.routing import Posted, Served, documented
 from kvexport.server.service.lookups import Answer
 from kvexport.server.service.service import Service
@@ -32,7 +32,7 @@ router = APIRouter(tags=["v1"])
 
 
 @router.post(LOOKUP_ROUTE, **documented(messages.LookupReply, messages.LookupRequest, _BOTH))
-async def lookup(model: str, posted: Posted, service: Served) -> Response:
+async def lookup(model: str, posted: Posted, service: Served) -> Reply:
     """Rows of several tables, all from one version. `Content-Type` and `Accept` each choose JSON or msgpack."""
     sent, settings = choose(posted.headers.get(b"content-type", b"")), service.settings
     request = await bodies.parse(posted, service, partial(bodies.decode, messages.LookupRequest, sent, settings))
@@ -127,8 +127,8 @@ async def get_tensors(model: str, posted: Posted, service: Served) -> Response:
     return await read_tensors(service, model, request, encode, as_text=wanted == JSON)
 
 
-def _look_up(service: Service, model: str, request: messages.LookupRequest, accept: bytes) -> Awaitable[Response]:
-    def encode(answer: Answer) -> Response:
+def _look_up(service: Service, model: str, request: messages.LookupRequest, accept: bytes) -> Awaitable[Reply]:
+    def encode(answer: Answer) -> Reply:
         tables = {
             name: messages.TableRows(
                 dtype_name(vectors.dtype), vectors.shape, spelled(vectors, wanted), spelled(found, wanted)

@@ -10,13 +10,12 @@ from itertools import chain
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from fastapi import Response
 from msgspec import Meta, Struct, field
 
 from kvexport.dtypes import Array, DType, name_of, raw_bytes
 from kvexport.errors import RequestError
 from kvexport.server.http import bodies
-from kvexport.server.http.encodings import JSON, document, spelled, standard_dtype
+from kvexport.server.http.encodings import JSON, Reply, document, spelled, standard_dtype
 from kvexport.server.messages import LookupRequest
 from kvexport.server.service.limits import check_keys
 from kvexport.server.service.lookups import Answer
@@ -148,13 +147,12 @@ class Inference:
         ]
         return InferReply(answer.model, str(answer.version), outputs, self.request.id), parts
 
-    def encode(self, answer: Answer) -> Response:
+    def encode(self, answer: Answer) -> Reply:
         content, parts = self.reply(answer)
         reply = document(content)
         if not parts:
             return reply
-        length = {LENGTH_HEADER: str(len(reply.body))}
-        return Response(b"".join([reply.body, *parts]), headers=length, media_type="application/octet-stream")
+        return Reply.of([*reply.pieces, *parts], "application/octet-stream", headers={LENGTH_HEADER: str(reply.size)})
 
 
 def _arguments(request: InferRequest) -> set[str]:
