@@ -1,3 +1,4 @@
+# This image has no C compiler, so the build fetches one for the core.
 FROM python:3.12-slim AS build
 WORKDIR /source
 COPY pyproject.toml setup.py README.md LICENSE ./

@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -34,7 +35,7 @@ def extensions() -> list[Extension]:
         Extension(
             f"kvexport.core.{source.stem}",
             [str(source)],
-            depends=[*shared, "setup.py"],
+            depends=shared,
             include_dirs=[str(CORE)],
             extra_compile_args=FLAGS,
         )
@@ -42,9 +43,18 @@ def extensions() -> list[Extension]:
     ]
 
 
-def has_compiler() -> bool:
-    command = os.environ.get("CC") or sysconfig.get_config_var("CC")
-    return shutil.which(shlex.split(command)[0]) is not None
+def compiles(command: str) -> bool:
+    """That it is there is not enough: it may lack the C library's headers, or be the stub that macOS comes with."""
+    words = [*shlex.split(command), "-fsyntax-only", "-xc", "-"]
+    found = shutil.which(words[0])
+    return bool(found) and not subprocess.run(words, input=b"#include <stdio.h>", capture_output=True).returncode
+
+
+def stand_in_compiler() -> list[str] | None:
+    """What to use, if the user has chosen none and the one that built Python is not here."""
+    if os.environ.get("CC") or compiles(sysconfig.get_config_var("CC")):
+        return None
+    return ["cc"] if compiles("cc") else ZIG
 
 
 def require_headers() -> None:
@@ -60,9 +70,12 @@ def require_headers() -> None:
 class BuildCore(build_ext):
     def build_extensions(self) -> None:
         require_headers()
-        if not has_compiler():
+        if compiler := stand_in_compiler():
+            os.environ.setdefault("ZIG_GLOBAL_CACHE_DIR", str(Path(self.build_temp, "zig").resolve()))
             link = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
-            self.compiler.set_executables(compiler_so=[*ZIG, "-fPIC", "-fwrapv"], linker_so=[*ZIG, "-shared", *link])
+            self.compiler.set_executables(
+                compiler_so=[*compiler, "-fPIC", "-fwrapv", "-DNDEBUG"], linker_so=[*compiler, "-shared", *link]
+            )
         super().build_extensions()
 
     def build_extension(self, extension: Extension) -> None:
@@ -88,5 +101,6 @@ setup(
     package_dir=FOLDERS,
     ext_modules=extensions(),
     cmdclass={"build_ext": BuildCore},
-    setup_requires=[] if has_compiler() else ["ziglang>=0.13"],  # It is large, so it is fetched only when needed.
+    # It is large, so it is fetched only where it is needed.
+    setup_requires=["ziglang>=0.13"] if stand_in_compiler() == ZIG else [],
 )

@@ -1,9 +1,12 @@
-"""The package as users get it: from a wheel and from a git URL, into a new environment outside the checkout."""
+"""The package as users get it: from a wheel, a git URL and the Dockerfile's source, outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import sysconfig
+import time
 import zipfile
 
 import httpx
@@ -12,8 +15,8 @@ import pytest
 
 from kvexport import __version__
 from tests.support.redis import HOST, free_port
-from tests.support.release import PACKAGES, ROOT
 from tests.support.services import serving
+from tests.support.source import PACKAGES, ROOT, copy_source
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
@@ -24,16 +27,15 @@ def call(*words, **settings):
     return subprocess.run(list(map(str, words)), check=True, stdout=subprocess.PIPE, text=True, **settings).stdout
 
 
+def functions_with_avx(module):
+    """Only those that are chosen at run time may have it, and their names say so."""
+    functions = re.split(r"^\w+ <(.+)>:$", call("objdump", "--disassemble", module), flags=re.MULTILINE)
+    return [name for name, code in zip(functions[1::2], functions[2::2], strict=True) if re.search("%[yz]mm", code)]
+
+
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """A repository of just what the Dockerfile builds from. As a copy, it also keeps builds out of the checkout."""
-    source = tmp_path_factory.mktemp("source")
-    for line in (ROOT / "Dockerfile").read_text().splitlines():
-        for name in line.split()[1:-1] if line.startswith("COPY") and "--from" not in line else ():
-            if (ROOT / name).is_dir():
-                shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
-            else:
-                shutil.copy(ROOT / name, source)
+    source = copy_source(tmp_path_factory.mktemp("source"))
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
     for words in (["init", "--quiet"], ["add", "."], ["commit", "--message", "Source"]):
         call(*git, *words, cwd=source)
@@ -48,30 +50,36 @@ def wheel(source, tmp_path_factory):
 
 
 def test_the_wheel_holds_every_file_under_one_name(source, wheel):
-    expected = {
+    files = {
         f"{package}/{file.relative_to(source / folder)}"
         for folder, package in PACKAGES.items()
         for file in (source / folder).rglob("*")
-        if file.is_file()
+        if file.is_file() and file.suffix not in (".h", ".pxd", ".pxi")
     }
+    expected = {re.sub(r"\.pyx$", sysconfig.get_config_var("EXT_SUFFIX"), file) for file in files}
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
     assert wheel.name.startswith(f"kvexport-{__version__}-")
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_install_exports_and_serves(origin, source, wheel, redis_url, tmp_path):
+@pytest.mark.parametrize("origin", ["wheel", "git", "a directory, without a compiler"])
+def test_an_install_exports_and_serves(origin, source, request, redis_url, tmp_path):
     call(os.environ.get("KVEXPORT_TEST_PYTHON", sys.executable), "-m", "venv", tmp_path / "env")
     python, kvexport = tmp_path / "env/bin/python", tmp_path / "env/bin/kvexport"
-    call(
-        python,
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-compile",
-        wheel if origin == "wheel" else f"git+file://{source}",
-    )
+    environment = {name: value for name, value in os.environ.items() if name != "CC"}
+    if origin == "wheel":
+        requirement = request.getfixturevalue("wheel")
+    elif origin == "git":
+        requirement = f"git+file://{source}"
+    else:  # As in the Dockerfile.
+        requirement, environment["PATH"] = copy_source(tmp_path / "source"), str(python.parent)
+    install = [python, "-m", "pip", "install", "--verbose", "--no-compile", requirement]
+    log = call(*install, env=environment, stderr=subprocess.STDOUT)
+    assert ("ziglang" in log) == ("without a compiler" in origin)
+
+    modules = list(tmp_path.glob("env/lib/*/site-packages/kvexport/core/*.so"))
+    assert len(modules) == len(list(source.glob("exporter/core/*.pyx")))
+    assert all("avx" in function for module in modules for function in functions_with_avx(module))
 
     script = "import importlib.metadata as m; print(*{file.parts[0] for file in m.files('kvexport')} - {'..'})"
     assert {name for name in call(python, "-c", script, cwd=tmp_path).split() if "dist-info" not in name} == {
@@ -88,3 +96,29 @@ def test_an_install_exports_and_serves(origin, source, wheel, redis_url, tmp_pat
         assert np.array_equal(
             np.float32(reply["tables"]["user_embedding"]["vectors"]), np.load(EXAMPLE)["user_embedding"][[7]]
         )
+
+
+def test_without_the_headers_of_python_the_build_says_what_to_install(tmp_path):
+    setup = copy_source(tmp_path) / "setup.py"
+    # Taking the real ones away would break every other build on this machine.
+    setup.write_text(setup.read_text().replace('"Python.h").exists', '"Absent.h").exists'))
+    with pytest.raises(subprocess.CalledProcessError) as caught:
+        call(sys.executable, "-m", "pip", "wheel", "--no-deps", ".", cwd=tmp_path, stderr=subprocess.STDOUT)
+    assert f"apt-get install python{sysconfig.get_python_version()}-dev" in caught.value.stdout
+
+
+def test_make_installs_again_only_when_the_core_changes(tmp_path):
+    shutil.copy(ROOT / "Makefile", source := copy_source(tmp_path))
+    (source / ".venv").mkdir()
+    for stamp in ("made", "with-test"):
+        (source / ".venv" / stamp).touch()
+    for changed, again in (("exporter/store.py", False), ("exporter/core/sums.h", True)):
+        os.utime(source / changed, (time.time() + 9,) * 2)
+        assert ("pip install" in call("make", "--dry-run", "test", cwd=source)) == again
+
+
+@pytest.mark.parametrize(("platform", "wheel"), [("linux", "cp310-manylinux"), ("macos", "cp313-macosx_arm64")])
+def test_cibuildwheel_takes_its_configuration(platform, wheel):
+    assert wheel in call(
+        sys.executable, "-m", "cibuildwheel", "--platform", platform, "--print-build-identifiers", ROOT
+    )

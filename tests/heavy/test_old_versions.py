@@ -9,11 +9,12 @@ from tests.support.environments import declared, run_with
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1800)]
 
-TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "safetensors", "trustme"]
+TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "redis", "safetensors", "trustme"]
 # Between them, they put every dependency to work.
 QUICK_TESTS = [
     "tests/test_corpus.py",
     "tests/backends/test_contract.py",
+    "tests/core/test_packing.py",
     "tests/cli",
     # It reads standard output alone, which the test runner of click 8.1 mixes with warnings.
     "--deselect=tests/cli/test_commands.py::test_a_week_at_the_command_line",
@@ -55,7 +56,7 @@ numpy.savez(out + "/held.npz", item=item, user=user.lookup(tf.constant(["ann", "
 
 
 def test_the_quick_tests_pass_on_the_lowest_versions(tmp_path):
-    floors = declared("parquet", "keras")
+    floors = declared("keras")
     assert all(">=" in requirement for requirement in floors)
     lowest = [requirement.replace(">=", "==") for requirement in floors]
     run_with([*lowest, *TEST_TOOLS], "-m", "pytest", "-q", "-p", "no:cacheprovider", *QUICK_TESTS, directory=tmp_path)

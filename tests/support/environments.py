@@ -3,13 +3,12 @@
 import fcntl
 import hashlib
 import os
-import shutil
 import subprocess
 import sys
 
 import tomli
 
-from tests.support.release import PACKAGES, ROOT
+from tests.support.source import ROOT, copy_source
 
 PROJECT = tomli.loads((ROOT / "pyproject.toml").read_text())["project"]
 OLDEST_PYTHON = "python" + PROJECT["requires-python"].removeprefix(">=")
@@ -23,12 +22,16 @@ def declared(*extras):
 def run_with(requirements, *arguments, directory):
     """Runs the oldest supported Python on today's source, with just these packages. `directory` must be new.
 
-    The source is not installed, so an environment cannot hold a stale copy, and checkouts can share it.
+    The source is installed there, so an environment cannot hold a stale copy, and checkouts can share it.
     """
-    for folder, package in PACKAGES.items():
-        shutil.copytree(ROOT / folder, directory / package, ignore=shutil.ignore_patterns("__pycache__"))
-    environment = os.environ | {"PYTHONPATH": str(directory)}
-    subprocess.run([_python_with(requirements), *arguments], cwd=ROOT, env=environment, check=True)
+    python, package = _python_with(requirements), directory / "installed"
+    _install(python, "--no-deps", "--target", package, copy_source(directory / "source"))
+    subprocess.run([python, *arguments], cwd=ROOT, env=os.environ | {"PYTHONPATH": str(package)}, check=True)
+
+
+def _install(python, *arguments):
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    subprocess.run([*pip, "install", "--quiet", "--no-compile", *arguments], check=True)
 
 
 def _python_with(requirements):
@@ -40,7 +43,6 @@ def _python_with(requirements):
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (complete.exists() and python.exists()):
             subprocess.run([OLDEST_PYTHON, "-m", "venv", "--clear", "--without-pip", home], check=True)
-            install = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile"]
-            subprocess.run([*install, "--only-binary", ":all:", *requirements], check=True)
+            _install(python, "--only-binary", ":all:", *requirements)
             complete.write_text("\n".join(requirements))
     return python
