@@ -125,6 +125,10 @@ class UpdateOptions:
 
 @dataclass(frozen=True)
 class ExportOptions(ReadOptions, UpdateOptions, WriteOptions, SelectOptions):
+    def __post_init__(self) -> None:
+        ReadOptions.__post_init__(self)
+        WriteOptions.__post_init__(self)
+
     def inheriting(self, recorded: Mapping[str, Any]) -> ExportOptions:
         """With the content options that were not given taken from an earlier export."""
         known = {field.name for field in fields(self)} - {"format"}

@@ -141,26 +141,12 @@ class Increment:
     changes: Sequence[SavedEntry]  # Tables hold only the rows to upsert; tensors are whole, with their new values.
 
 
-class EntryWarning(str):
-    """A warning about one entry, which an export without that entry does not show."""
-
-    entry: str
-    is_unmapped: bool  # It says that the entry takes row numbers, which --keys puts right.
-
-    @classmethod
-    def about(cls, entry: str, text: str, *, is_unmapped: bool = False) -> EntryWarning:
-        warning = cls(text)
-        warning.entry, warning.is_unmapped = entry, is_unmapped
-        return warning
-
-
 @dataclass
 class Checkpoint:
     format: str  # For people: "TensorFlow checkpoint".
     entries: Sequence[SavedEntry]
     files: Sequence[Location]  # Every file that the result depends on, to notice when one changes.
     step: int | None = None
-    warnings: list[str] = field(default_factory=list)
     dropped_rows: dict[str, int] = field(default_factory=dict)
     """Rows that options such as --min-freq left out, by table. Streams add to it as they are read."""
     increment: Increment | None = None

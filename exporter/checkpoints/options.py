@@ -86,7 +86,6 @@ class ReadOptions:
                 glob: os.fspath(ids) if isinstance(ids, str | os.PathLike) else GivenIds.of(ids)
                 for glob, ids in self.keys.items()
             }
-        getattr(super(), "__post_init__", lambda: None)()  # That of the options which these are joined with.
 
     def key_rules(self) -> list[Rule]:
         """Unlike other options, this one is cut at its first `=`, since paths and URLs hold more."""

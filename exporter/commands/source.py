@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from kvexport.backends.contract import Backend, Load
-from kvexport.checkpoints.checkpoint import Checkpoint, EntryWarning, SavedEntry, SavedKeyMap, Table
+from kvexport.checkpoints.checkpoint import Checkpoint, SavedEntry, SavedKeyMap, Table
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.registry import open_checkpoint
 from kvexport.commands.renaming import renamed
@@ -145,10 +145,6 @@ class Source:
         for finding in self.checkpoint.findings:
             if finding.entry not in left_out and not (finding.unless_keyed and finding.entry in keyed):
                 yield finding
-        for warning in self.checkpoint.warnings:
-            if not (isinstance(warning, EntryWarning) and warning.entry in left_out):
-                yield note(str(warning))
-        yield from (refusal(e.refusal) for e in self.chosen() if not isinstance(e, Table) and e.refusal)
         yield from self._of_options(dataclasses.replace(given, exclude=self.options.exclude))
 
     def _of_options(self, given: ExportOptions) -> Iterator[Finding]:

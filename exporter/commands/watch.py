@@ -93,7 +93,7 @@ class Watcher:
 
     def _opened(self, candidate: Location) -> Source | None:
         try:
-            options = inherited(self._options, self._earlier, candidate.path, strict=True)
+            options = inherited(self._options, self._earlier, candidate.path)
             source = self._with_ids.pop(candidate, None)
             if not (source and source.options == options and source.is_current()):
                 source = Source(candidate.path, options)

@@ -8,11 +8,14 @@ from kvexport.errors import CheckpointError
 from kvexport.findings import Finding
 from kvexport.writer.report import Report
 
+_MOST_SHOWN = 20
+
 
 def refuse(findings: Iterable[Finding]) -> None:
     """All refusals come in one error, so that one more try can settle them."""
-    if refusals := dict.fromkeys(finding.text for finding in findings if finding.kind == "refusal"):
-        raise CheckpointError("\n".join(refusals))
+    if refusals := list(dict.fromkeys(finding.text for finding in findings if finding.kind == "refusal")):
+        more = [f"`kvexport inspect` shows the other {len(refusals) - _MOST_SHOWN}"] * (len(refusals) > _MOST_SHOWN)
+        raise CheckpointError("\n".join(refusals[:_MOST_SHOWN] + more))
 
 
 def act(findings: Iterable[Finding], report: Report) -> None:
