@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from kvexport.errors import CheckpointError, ConflictError, DamageError, NotFoundError, StoreError
 
 if TYPE_CHECKING:
+    from kvexport.search.ranking import Best
     from kvexport.server.client import AsyncClient, Client
     from kvexport.snapshots.queries import Rows
     from kvexport.snapshots.snapshot import Snapshot
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.3.0"
 __all__ = [
     "AsyncClient",
+    "Best",
     "CheckpointError",
     "Client",
     "ConflictError",
@@ -36,6 +38,7 @@ __all__ = [
 # Imported on first use, so that `kvexport --help` starts at once and training code loads no HTTP library.
 _MODULES = {
     "AsyncClient": "server.client",
+    "Best": "search.ranking",
     "Client": "server.client",
     "DBWriter": "writer.dbwriter",
     "Report": "writer.report",

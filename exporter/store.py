@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from contextlib import suppress
 from dataclasses import replace
@@ -23,6 +24,7 @@ from kvexport.format.retention import Retention
 from kvexport.memory.tier import CacheStats, MemoryTier
 from kvexport.names import is_name
 from kvexport.options import ExportOptions, PublishOptions, WriteOptions, check_run, checked, flag
+from kvexport.search.memory import DEFAULT_SEARCH_MB, SearchMemory
 from kvexport.snapshots import diff
 from kvexport.snapshots.library import Library
 from kvexport.streams.catch_up import catch_up, finish_export
@@ -53,13 +55,18 @@ PathLike = str | os.PathLike[str]
 
 
 def open_store(
-    url: PathLike | None = None, *, cache_mb: float | None = None, timeout: float = DEFAULT_TIMEOUT
+    url: PathLike | None = None,
+    *,
+    cache_mb: float | None = None,
+    search_mb: float | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
 ) -> Store:
     """Without a URL: $KVEXPORT_STORE, else LMDB in ./kvexport-data. Nothing is read or created until it is needed.
 
-    `cache_mb` keeps up to that many MiB of rows in memory. A read from Redis fails after `timeout` seconds.
+    `cache_mb` keeps up to that many MiB of rows in memory, and searches may take `search_mb`.
+    A read from Redis fails after `timeout` seconds.
     """
-    return Store(url, cache_mb=cache_mb, timeout=timeout)
+    return Store(url, cache_mb=cache_mb, search_mb=search_mb, timeout=timeout)
 
 
 def export(source: PathLike, *, store: PathLike | None = None, model: str | None = None, **options: Any) -> Report:
@@ -71,17 +78,21 @@ def export(source: PathLike, *, store: PathLike | None = None, model: str | None
 class Store:
     """Safe to share between threads. A `version` is a number or a label."""
 
-    def __init__(self, url: PathLike | None, *, cache_mb: float | None, timeout: float) -> None:
+    def __init__(
+        self, url: PathLike | None, *, cache_mb: float | None, timeout: float, search_mb: float | None = None
+    ) -> None:
         cache_mb, timeout = checked("cache_mb", cache_mb, float), checked("timeout", timeout, float)
-        if not (cache_mb or 0) >= 0:
-            raise OptionError(f"--cache-mb cannot be {cache_mb}")
+        search_mb = DEFAULT_SEARCH_MB if search_mb is None else checked("search_mb", search_mb, float)
+        for name, mebibytes in (("--cache-mb", cache_mb or 0), ("--search-mb", search_mb)):
+            if not 0 <= mebibytes < math.inf:
+                raise OptionError(f"{name} cannot be {mebibytes}")
         given = os.fspath(url or os.environ.get("KVEXPORT_STORE") or "")
         self._backend = open_backend(given, timeout=timeout)
         self.location = self._backend.location
         self.remote = self._backend.remote
         self._url = given if self.remote else self.location  # For workers, whose directory may be another.
         self._address = Address(self._url, timeout)
-        self._library = Library(MemoryTier(int(cache_mb * (1 << 20))) if cache_mb else None)
+        self._library = Library(MemoryTier(int(cache_mb * (1 << 20))) if cache_mb else None, SearchMemory(search_mb))
 
     def __enter__(self) -> Store:
         return self
@@ -98,6 +109,10 @@ class Store:
 
     def cache_stats(self) -> CacheStats | None:
         return self._library.tier.stats() if self._library.tier else None
+
+    def search_bytes(self) -> int:
+        """How much memory is kept for searches."""
+        return self._library.search_memory.nbytes
 
     def models(self) -> list[str]:
         """With those whose catalog is damaged or lost, which raise a StoreError when they are read."""

@@ -10,6 +10,7 @@ SUITES = (
     "swap",
     "feast",
     "scale",
+    "search",
     "maps",
     "delta",
     "stream",

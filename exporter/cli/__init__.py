@@ -7,7 +7,7 @@ import os
 import click
 
 from kvexport import __version__
-from kvexport.cli import checkpoints, erase, follow, mirror, models, serve
+from kvexport.cli import checkpoints, erase, follow, mirror, models, rows, serve
 from kvexport.cli.common import Commands
 
 
@@ -22,5 +22,13 @@ def main() -> None:
     atexit.register(gc.freeze)
 
 
-for _command in (*checkpoints.COMMANDS, *models.COMMANDS, *erase.COMMANDS, follow.follow, mirror.mirror, serve.serve):
+for _command in (
+    *checkpoints.COMMANDS,
+    *rows.COMMANDS,
+    *models.COMMANDS,
+    *erase.COMMANDS,
+    follow.follow,
+    mirror.mirror,
+    serve.serve,
+):
     main.add_command(_command)

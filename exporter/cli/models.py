@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import asdict
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
@@ -18,30 +17,8 @@ from kvexport.cli.progress import progress_display
 from kvexport.options import ContentOptions, SelectOptions
 
 if TYPE_CHECKING:
-    from kvexport.dtypes import Array
     from kvexport.snapshots.snapshot import Snapshot
     from kvexport.versions.history import ModelInfo, VersionInfo
-
-
-@click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
-@click.argument("model")
-@click.argument("table")
-@click.argument("keys", metavar="KEY...", nargs=-1, required=True)
-@version_option
-@reporting
-def lookup(model: str, table: str, keys: tuple[str, ...], version: str, store: str | None, as_json: bool) -> None:
-    """Print the rows of some keys."""
-    with kvexport.open_store(store) as opened:
-        snapshot = opened.snapshot(model, version)
-        is_text = snapshot.table_info(table).key_type == "string"
-        vectors, found = snapshot.lookup(table, [os.fsencode(key) for key in keys] if is_text else keys)
-        dtype = snapshot.table_info(table).dtype
-    if as_json:
-        rows = {"dtype": dtype, "shape": vectors.shape, "vectors": _listed(vectors), "found": found}
-        print_json({"model": model, "version": snapshot.version, "tables": {table: rows}})
-        return
-    for key, vector, present in zip(keys, vectors, found, strict=True):
-        say(f"{key}: " + (" ".join(map(str, vector)) if present else "not found"))
 
 
 @click.command("list")
@@ -202,9 +179,8 @@ def _print_history(model: ModelInfo, live: Snapshot | None, *, unfolded: bool) -
     rows = [dict(zip(columns, _line(versions), strict=True)) for versions in lines]
     shown = [column for column in columns if column != "RUN" or any(version.run for version in model.versions)]
     print_table(shown, ([row[column] for column in shown] for row in rows))
-    built_on = {version.base for version in model.versions if version.labels or version.streamed}
     for *_, version in lines:
-        if version.held_back and not version.labels and version.version not in built_on:
+        if version.held:
             say(f"Version {version.version} was held back: {'; '.join(version.held_back)}.")
     if model.paused:
         say(_paused(model.name, model.paused))
@@ -221,7 +197,7 @@ def _print_history(model: ModelInfo, live: Snapshot | None, *, unfolded: bool) -
 def _folded(versions: list[VersionInfo]) -> list[list[VersionInfo]]:
     """Three or more deltas in a row share a line, unless a label or a reason to hold one back sets them apart."""
     lines = []
-    for (is_plain, *_), alike in groupby(versions, lambda v: (not (v.full or v.labels), v.run, bool(v.held_back))):
+    for (is_plain, *_), alike in groupby(versions, lambda v: (not (v.full or v.labels), v.run, v.held)):
         some = list(alike)
         lines += [some] if is_plain and len(some) >= 3 else [[version] for version in some]
     return lines
@@ -250,12 +226,4 @@ def _written(version: VersionInfo) -> str:
     return size(version.bytes_written) + (f" over {version.base}" if version.base else "")
 
 
-def _listed(vectors: Array) -> Any:
-    if vectors.dtype.kind == "O":
-        return [[text.decode(errors="replace") for text in row] for row in vectors.tolist()]
-    if vectors.dtype.kind == "c":
-        return vectors.view(vectors.real.dtype).reshape(*vectors.shape, 2).tolist()
-    return vectors.tolist()
-
-
-COMMANDS = (lookup, list_, promote, unlabel, rollback, resume, verify, diff, prune, delete)
+COMMANDS = (list_, promote, unlabel, rollback, resume, verify, diff, prune, delete)

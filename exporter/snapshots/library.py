@@ -13,6 +13,7 @@ from kvexport.errors import StoreError
 from kvexport.format.catalog import LIVE, Catalog, Version
 from kvexport.memory import LOCK
 from kvexport.memory.tier import MemoryTier
+from kvexport.search.memory import SearchMemory
 from kvexport.snapshots.contents import Contents
 from kvexport.snapshots.hider import Hider
 from kvexport.snapshots.snapshot import Snapshot
@@ -27,8 +28,8 @@ class _Live(NamedTuple):
 
 
 class Library:
-    def __init__(self, tier: MemoryTier | None) -> None:
-        self.tier = tier
+    def __init__(self, tier: MemoryTier | None, search_memory: SearchMemory) -> None:
+        self.tier, self.search_memory = tier, search_memory
         # By manifest, not by number: a store that was flushed or restored may give a number again.
         self._snapshots: WeakValueDictionary[str, Snapshot] = WeakValueDictionary()
         self._openers: dict[str, Opener] = {}
@@ -86,7 +87,7 @@ class Library:
 
     def _open(self, model: Model, version: Version) -> Snapshot:
         opening = _Opening(model, version, self._openers.setdefault(model.name, Opener()), self.tier)
-        snapshot = Snapshot(model, version.number, opening.contents(version), opening.newer)
+        snapshot = Snapshot(model, version.number, opening.contents(version), opening.newer, self.search_memory)
         return self._snapshots.setdefault(version.manifest, snapshot)
 
 

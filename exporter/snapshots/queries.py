@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -13,8 +13,10 @@ from kvexport.core import vectors as arithmetic
 from kvexport.dtypes import Array, DType, dtype_named, is_float
 from kvexport.errors import EntryError, NotFoundError, RequestError
 from kvexport.keys import as_keys, show_key
+from kvexport.search.ranking import Best
 from kvexport.snapshots.contents import Contents
 from kvexport.snapshots.pooling import Bags, Combiner, bags_of, finite_numbers
+from kvexport.snapshots.searches import Search, search_of, set_queries
 from kvexport.snapshots.tables import Table
 from kvexport.tables.stored import look_up
 
@@ -31,7 +33,7 @@ class Rows(NamedTuple):
 class Ask(Struct):
     """An entry of a request, as it was given."""
 
-    keys: Any
+    keys: Any = None
     table: str | None = None
     offsets: Any = None
     combiner: Combiner | None = None
@@ -41,6 +43,8 @@ class Ask(Struct):
     dot: Any = None
     cosine: Any = None
     by_row: bool = False
+    top: int | None = None
+    exclude: Any = None
 
 
 class Score(NamedTuple):
@@ -55,11 +59,15 @@ class Query(Struct):
     dtype: str | None = None
     bags: Bags | None = None
     score: Score | None = None
+    search: Search | None = None  # Its keys are then those to choose among, if any.
 
     @property
     def count(self) -> int:
         """How many vectors it gives."""
         return len(self.bags.lengths if self.bags else self.keys)
+
+
+Searcher = Callable[[Query, Mapping[str, Rows], str], Best]  # It is given the request's rows, and its entry's name.
 
 
 def prepare(contents: Contents, entries: Mapping[str, Any], missing: OnMissing, dtype: str | None) -> dict[str, Query]:
@@ -74,12 +82,16 @@ def prepare(contents: Contents, entries: Mapping[str, Any], missing: OnMissing, 
     for name, one in asked.items():
         if one.score and isinstance(one.score.partner, str):
             _check_partner(name, one, one.score.partner, asked.get(one.score.partner))
+        elif one.search and isinstance(one.search.partner, str):
+            set_queries(one.search, _check_partner(name, one, one.search.partner, asked.get(one.search.partner)))
     return asked
 
 
 def query(contents: Contents, name: str, ask: Ask, missing: OnMissing, dtype: str | None) -> Query:
     """`missing` and `dtype` are those of the request."""
     table, keys, bags = contents.table(name if ask.table is None else ask.table, ask.by_row), ask.keys, None
+    if ask.top is not None or ask.exclude is not None:
+        return _searching(table, ask, missing if ask.missing is None else ask.missing)
     if ask.combiner is not None:
         keys, bags = bags_of(keys, ask.combiner, ask.weights, ask.offsets)
     elif ask.weights is not None or ask.offsets is not None:
@@ -107,7 +119,7 @@ def read(queries: Sequence[Query]) -> list[Rows]:
     return [Rows(*one.table.read(one.keys, default=one.missing == "default")) for one in queries]
 
 
-def answer(queries: Mapping[str, Query], read: Iterable[Rows]) -> dict[str, Rows]:
+def answer(queries: Mapping[str, Query], read: Iterable[Rows], best: Searcher | None = None) -> dict[str, Any]:
     """Turns the rows that were read into what each query asks for."""
     answers = dict(zip(queries, read, strict=True))
     rest = [
@@ -115,9 +127,9 @@ def answer(queries: Mapping[str, Query], read: Iterable[Rows]) -> dict[str, Rows
     ]
     for name, one in rest:
         answers[name] = _pooled(one, answers[name])
-    return answers | {
-        name: Rows(_final(one, answers[name].vectors, answers), answers[name].found) for name, one in rest
-    }
+    final = {name: Rows(_final(one, answers[name].vectors, answers), answers[name].found) for name, one in rest}
+    found = {name: best(one, answers, name) for name, one in queries.items() if one.search} if best else {}
+    return {**answers, **final, **found}
 
 
 def require_found(table: Table, keys: Array, found: Array) -> None:
@@ -135,8 +147,10 @@ def is_narrow(dtype: DType) -> bool:
 
 def _ask(name: str, entry: Mapping[str, Any]) -> Ask:
     fields = {field: value for field, value in entry.items() if value is not None}
-    if "keys" not in fields or fields.keys() - Ask.__struct_fields__:
-        raise RequestError(f"the entry {name!r:.200} needs keys, and can only have {', '.join(Ask.__struct_fields__)}")
+    if not fields.keys() & {"keys", "top"} or fields.keys() - Ask.__struct_fields__:
+        raise RequestError(
+            f"the entry {name!r:.200} needs keys or top, and can only have {', '.join(Ask.__struct_fields__)}"
+        )
     return Ask(**fields)
 
 
@@ -160,13 +174,25 @@ def _score(ask: Ask, dim: int) -> Score:
     return Score(kind, vector[None].astype(np.float64))
 
 
-def _check_partner(name: str, one: Query, partner: str, other: Query | None) -> None:
-    """A score needs one vector from the entry that it names, or one for each of its own."""
-    if other is None or other.score:
+def _searching(table: Table, ask: Ask, missing: OnMissing) -> Query:
+    if ask.combiner is not None or ask.weights is not None or ask.offsets is not None:
+        raise RequestError("top cannot go with a combiner; pool in another entry, and name that in dot or cosine")
+    keys, narrow = (
+        as_keys(() if ask.keys is None else ask.keys, table.key_type),
+        is_narrow(dtype_named(table.info.dtype)),
+    )
+    search = search_of(table, ask.top, ask.dot, ask.cosine, ask.exclude, None if ask.keys is None else keys, narrow)
+    return _checked(Query(table, keys, "zeros" if missing == "default" else missing, search=search))
+
+
+def _check_partner(name: str, one: Query, partner: str, other: Query | None) -> int:
+    """A score needs one vector from the entry that it names, or one for each of its own. A search takes any number."""
+    if other is None or other.score or other.search:
         raise RequestError(f"{name!r} is scored against {partner!r:.200}, which must be an entry of vectors")
-    if other.table.info.dim != one.table.info.dim or other.count not in (1, one.count):
+    if other.table.info.dim != one.table.info.dim or not (one.search or other.count in (1, one.count)):
         shapes = [[some.count, some.table.info.dim] for some in (one, other)]
         raise RequestError(f"{name!r} is {shapes[0]}, so it cannot be scored against {partner!r}, {shapes[1]}")
+    return other.count
 
 
 def _pooled(one: Query, rows: Rows) -> Rows:

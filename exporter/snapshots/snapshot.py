@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,18 +13,20 @@ from msgspec.structs import replace
 
 from kvexport.backends.warming import warm
 from kvexport.dtypes import Array
-from kvexport.errors import EntryError, StoreError
+from kvexport.errors import EntryError, NotFoundError, RequestError, StoreError
 from kvexport.format.envelope import STREAMS
 from kvexport.format.erasures import Erasures
 from kvexport.format.manifest import KeyMap, Manifest
 from kvexport.keys import Keys, as_keys
 from kvexport.memory import LOCK
-from kvexport.snapshots import queries
+from kvexport.search.memory import SearchMemory
+from kvexport.search.ranking import Best
+from kvexport.snapshots import queries, searches
 from kvexport.snapshots.contents import Contents
 from kvexport.snapshots.info import TableInfo, TensorInfo
 from kvexport.snapshots.pooling import Combiner
 from kvexport.snapshots.queries import Ask, OnMissing, Query, Rows
-from kvexport.snapshots.tables import MappedTable
+from kvexport.snapshots.tables import MappedTable, Matrix
 from kvexport.tables.opened import Opener
 from kvexport.tables.stored import Source
 from kvexport.tables.tensors import Index, flat_blocks, read_part
@@ -36,7 +39,15 @@ Reopen = Callable[[], Contents | None]  # It gives the version's contents, if th
 class Snapshot:
     """Safe to share between threads. Once its version is pruned, it gives right rows or a StoreError."""
 
-    def __init__(self, model: Model, version: int, contents: Contents, reopen: Reopen | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        version: int,
+        contents: Contents,
+        reopen: Reopen | None = None,
+        memory: SearchMemory | None = None,
+    ) -> None:
+        self._memory = memory or SearchMemory()
         self.model, self.version = model.name, version
         self.has_streamed_rows = STREAMS in contents.manifest.requires()
         self._model, self._contents, self._reopen = model, contents, reopen
@@ -109,14 +120,15 @@ class Snapshot:
 
     def lookup_many(
         self, tables: Mapping[str, Any], *, missing: OnMissing = "zeros", dtype: str | None = None
-    ) -> dict[str, Rows]:
+    ) -> dict[str, Any]:
         """Several lookups as one, which takes a single round trip to each Redis node, or two with key maps.
 
         Each entry is a table's keys, or a dict of `keys` and the options of `lookup`. There, `table` lets the entry
         have a name of its own, and `dot` or `cosine`, a vector or another entry's name, asks for scores.
+        With `top`, an entry gives the table's `Best` keys by those scores, and every other entry gives `Rows`.
         """
         asked = self.prepare(tables, missing, dtype)
-        return queries.answer(asked, self.read(list(asked.values())))
+        return self.answer(asked, self.read(list(asked.values())))
 
     def prepare(self, tables: Mapping[str, Any], missing: OnMissing, dtype: str | None) -> dict[str, Query]:
         """Checks the entries of `lookup_many` without reading anything."""
@@ -132,6 +144,10 @@ class Snapshot:
             if all(one.table is other.table for one, other in zip(asked, again, strict=True)):
                 raise
         return self.read(again)
+
+    def answer(self, asked: Mapping[str, Query], read: Sequence[Rows]) -> dict[str, Any]:
+        """Pools, scores and searches. A search reads the store again, and the first of a table reads all of it."""
+        return queries.answer(asked, read, self._best)
 
     def row_numbers(self, table: str, ids: Keys) -> Array:
         """The rows of its matrix that a key map gives to these ids. An unknown id is a NotFoundError."""
@@ -163,12 +179,33 @@ class Snapshot:
         """
         return self._following(lambda contents: _preload(contents, time.monotonic() + wait))
 
+    def preload_searches(self) -> None:
+        """Get ready to search the tables that were searched in other versions, as far as they fit the budget."""
+        for name, by_row in self._memory.searched.get(self.model, set()).copy():
+            with suppress(NotFoundError, RequestError):
+                self._following(partial(self._preload_search, name, by_row))
+
     def probe(self) -> None:
         """Read one record from the store itself, which raises if the version is not there."""
         for stored in self._contents.entries.values():
             if stored.entry.layers:
                 stored.fetch(np.zeros(1, stored.form.code))
                 return
+
+    def _preload_search(self, name: str, by_row: bool, contents: Contents) -> None:
+        searches.sketches_of(contents.table(name, by_row), self._memory, evicting=False)
+
+    def _best(self, one: Query, pooled: Mapping[str, Rows], name: str) -> Best:
+        search, rows = one.search, pooled[name]
+        assert search
+        vectors = (
+            searches.queries_of(pooled[search.partner].vectors) if isinstance(search.partner, str) else search.partner
+        )
+        among = one.keys[rows.found], rows.vectors[rows.found]
+        best = self._following(lambda now: searches.best(now.again(one.table), search, vectors, among, self._memory))
+        if not search.is_among:
+            self._memory.searched.setdefault(self.model, set()).add((one.table.name, isinstance(one.table, Matrix)))
+        return best
 
     def _follow(self) -> None:
         """A compaction or an erasure gives the version a new manifest, and then removes what only the old one used."""
