@@ -1,6 +1,7 @@
 """What can go wrong.
 
 CheckpointError (ValueError)   the source, or what was handed to a DBWriter
+  RefusedError                 it has several readings, or lacks what only its owner knows
   UnreachableError             the way to the source, which may itself be sound
 OptionError (ValueError)       a flag or keyword with a value that it cannot have
 RequestError (ValueError)      a lookup whose keys or options do not fit the table
@@ -22,6 +23,7 @@ __all__ = [
     "EntryError",
     "NotFoundError",
     "OptionError",
+    "RefusedError",
     "RequestError",
     "StoreError",
     "UnreachableError",
@@ -32,6 +34,13 @@ Missing = Literal["model", "version", "table", "tensor", "key"]
 
 class CheckpointError(ValueError):
     """The source cannot be exported as it is. The message names the file, the cause and the fix."""
+
+
+class RefusedError(CheckpointError):
+    """The gate's refusals. Each of its `args` is one."""
+
+    def __str__(self) -> str:
+        return "\n".join(self.args)
 
 
 class UnreachableError(CheckpointError):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from kvexport.cli.output import printable
-from kvexport.errors import NotFoundError, OptionError, StoreError
+from kvexport.errors import NotFoundError, OptionError, RefusedError, StoreError
 from kvexport.options import flag
 
 HELD_BACK = 3  # The exit status when a version is stored, but kept from going live.
@@ -29,6 +29,8 @@ class Commands(click.Group):
             raise
         except OptionError as error:
             raise click.UsageError(printable(str(error))) from error
+        except RefusedError as error:
+            raise click.ClickException("\n".join(map(printable, error.args))) from error
         except (ValueError, NotFoundError, StoreError, OSError) as error:
             raise click.ClickException(printable(str(error))) from error
 

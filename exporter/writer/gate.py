@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from kvexport.errors import CheckpointError
+from kvexport.errors import RefusedError
 from kvexport.findings import Finding
 from kvexport.writer.report import Report
 
@@ -15,7 +15,7 @@ def refuse(findings: Iterable[Finding]) -> None:
     """All refusals come in one error, so that one more try can settle them."""
     if refusals := list(dict.fromkeys(finding.text for finding in findings if finding.kind == "refusal")):
         more = [f"`kvexport inspect` shows the other {len(refusals) - _MOST_SHOWN}"] * (len(refusals) > _MOST_SHOWN)
-        raise CheckpointError("\n".join(refusals[:_MOST_SHOWN] + more))
+        raise RefusedError(*refusals[:_MOST_SHOWN], *more)
 
 
 def act(findings: Iterable[Finding], report: Report) -> None:
