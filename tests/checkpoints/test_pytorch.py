@@ -165,3 +165,9 @@ def test_lists_and_dicts_of_ids_are_offered(archive, protocol):
         "args.skus": ["a", "b"],
     }
     assert contents(*checkpoint.entries).tolist() == [b"x"]
+
+
+def test_numpy_scalars_from_python_2_are_read(archive):
+    scalar = b"cnumpy.core.multiarray\nscalar\n(" + plain(np.dtype("<i2")) + b"U\2\x8b\3tR"
+    checkpoint = opened(archive(mapping(("ids", b"(" + scalar + b"l"), ("w", tensor()))))
+    assert checkpoint.containers["ids"]() == [907]

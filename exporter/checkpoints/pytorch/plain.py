@@ -10,7 +10,7 @@ import numpy as np
 
 from kvexport.checkpoints.checkpoint import Slice, Stream, Tensor
 from kvexport.checkpoints.entries import Unreadable
-from kvexport.checkpoints.pytorch.unpickler import SET, Object
+from kvexport.checkpoints.pytorch.unpickler import MAX_BYTES, SET, Object
 from kvexport.dtypes import STRING
 
 NUMPY_SCALAR = re.compile(r"numpy\._?core\.multiarray\.scalar")
@@ -49,7 +49,7 @@ def object_array(name: str, array: Object) -> Tensor | Unreadable:
     """From a pickled NumPy array of objects, which is how pandas gives its strings."""
     shape, _, _, objects = array.state[-4:]
     items = list(map(_plain, objects))
-    if all(isinstance(item, str) for item in items):
+    if all(isinstance(item, str) for item in items) and sum(map(len, items)) <= MAX_BYTES:  # They may repeat.
         values = np.array([item.encode() for item in items], STRING).reshape(shape)
     elif all(isinstance(item, int) and item < 2**63 for item in items):
         values = np.array(items, np.int64).reshape(shape)
@@ -74,6 +74,7 @@ def _plain(value: Any) -> Any:
         dtype, data = value.args
         if not SCALAR_DTYPE.fullmatch(dtype.args[0]):
             return None
-        data = data.args[0].encode("latin-1") if isinstance(data, Object) else data  # Protocol 2 has no bytes.
+        data = data.args[0] if isinstance(data, Object) else data  # Protocol 2 has no bytes, but Latin-1 text.
+        data = data.encode("latin-1") if isinstance(data, str) else data
         return np.frombuffer(data, np.dtype(dtype.args[0]).newbyteorder(dtype.state[1])).item()
     return value if type(value) is str or (type(value) is int and -(2**63) <= value < 2**64) else None

@@ -46,14 +46,17 @@ def tensors_in(saved: Saved, prefix: str, *, root_name: str) -> list[Tensor | Un
     """Every tensor and NumPy array in a saved object. An object that is itself one is called `root_name`."""
     found: list[Tensor | Unreadable] = []
     first_names: dict[tuple[View, bool], str] = {}
+    objects: dict[int, Tensor | Unreadable] = {}  # Each list is converted once, however many names lead to it.
     for leaf in find_leaves(saved.root, _holds_values, prefix, str(saved.source)):
         name = leaf.name or root_name
         optimizer = leaf.optimizer or is_optimizer_state(name)
         call, code_bits = _unpacked(leaf.value)
         is_of_objects = NUMPY_MAKER.fullmatch(call.maker) and call.state and call.state[-3].args[0] in ("O4", "O8")
-        view = object_array(name, call) if is_of_objects else or_unreadable(name, optimizer, view_of, name, call, saved)
+        if is_of_objects and id(call.state[-1]) not in objects:
+            objects[id(call.state[-1])] = object_array(name, call)
+        view = objects[id(call.state[-1])] if is_of_objects else or_unreadable(name, False, view_of, name, call, saved)
         if not isinstance(view, View):
-            found.append(replace(view, optimizer=optimizer))
+            found.append(replace(view, name=name, optimizer=optimizer))
             continue
         first = first_names.setdefault((replace(view, name=""), optimizer), name)
         tensor = Tensor(name, view.dtype, view.shape, [view.stream()], optimizer, code_bits=code_bits)
