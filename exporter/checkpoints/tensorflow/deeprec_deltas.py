@@ -4,7 +4,6 @@ Each holds all that changed since the last full checkpoint, so only the newest m
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -17,7 +16,7 @@ from kvexport.checkpoints.tensorflow.contents import Contents
 from kvexport.checkpoints.tensorflow.locate import prefixes_in, stated_prefix, step_of, suffixed
 from kvexport.checkpoints.tensorflow.names import split_part
 from kvexport.dtypes import Array
-from kvexport.errors import CheckpointError
+from kvexport.errors import CheckpointError, UnreachableError
 from kvexport.findings import Finding, hold
 
 DELTA_DIRECTORY = ".incremental_checkpoint"
@@ -53,7 +52,7 @@ def lost_changes(full: Location, delta: Bundle) -> Iterator[Finding]:
     """A hold if a sample of the keys of the delta before this one shows that it does not repeat them."""
     steps = range((step_of(full) or 0) + 1, step_of(delta.prefix) or 0)
     earlier = [prefix for prefix in prefixes_in(delta.prefix.parent) if (step_of(prefix) or 0) in steps]
-    with suppress(CheckpointError):  # The result does not depend on that one, and the job may be removing it.
+    try:
         for name, keys in Bundle(earlier[-1]).variables.items() if earlier else ():
             if not (name.endswith(f"{DELTA}keys") and keys.rows):
                 continue
@@ -66,6 +65,10 @@ def lost_changes(full: Location, delta: Bundle) -> Iterator[Finding]:
                     f"CollectSparseIndices, so some rows are stale. Export a full checkpoint, such as {full}"
                 )
                 return
+    except UnreachableError:
+        raise
+    except CheckpointError:
+        return  # The result does not depend on that one, and the job may be removing it.
 
 
 def patch_variables(contents: Contents, delta: Location) -> set[str]:
