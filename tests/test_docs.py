@@ -60,7 +60,9 @@ def test_commands_print_what_is_shown(tmp_path, page):
         assert words_of(ours) == pytest.approx(words_of(theirs), abs=1e-6), f"{command} printed:\n{ours}"
 
 
-@pytest.mark.parametrize("page", ["reference/python.md", "guides/scale.md", "guides/raw-ids.md", "guides/streaming.md"])
+@pytest.mark.parametrize(
+    "page", ["reference/python.md", "guides/scale.md", "guides/search.md", "guides/raw-ids.md", "guides/streaming.md"]
+)
 def test_the_python_examples_run(tmp_path, page):
     subprocess.run([sys.executable, "-c", blocks(ROOT / "docs" / page, "python")], cwd=tmp_path, check=True)
     assert (tmp_path / "kvexport-data").is_dir()

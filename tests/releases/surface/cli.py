@@ -22,6 +22,7 @@ RUNS = (
     "list",
     "list m",
     "lookup m user_embedding 1 9",
+    "search m user_embedding --like 1",
     "verify m",
     "diff m",
     "copy m --to lmdb://{directory}/cli-copy",
@@ -30,6 +31,7 @@ RUNS = (
     "export {source} --model m",
     "promote m 2",
     "unlabel m first",
+    "export {source} --model m --allow-changes",
     "prune m --keep 2",
     "delete m --yes",
 )
