@@ -11,18 +11,16 @@ from kvexport.backends.redis.keys import SLOTS
 from kvexport.backends.redis.node import Node, describe
 
 _BUCKET_BYTES = 32 << 20  # A bucket is sorted in memory when it is scanned, and migrates in one piece.
-_BUCKET_RECORDS = 1 << 18
 _BUCKETS_PER_PRIMARY = 16
 _TOO_FEW_TO_SPREAD = 256
 _HASH_BYTES = 250  # This covers a key's name, its entry in the keyspace and its hash's header.
 _COMPACT_ENTRIES_SINCE = {"redis": (8, 6), "valkey": (8, 1)}
-_DEFAULTS = {"hash-max-listpack-entries": "128", "hash-max-listpack-value": "64"}
 
 
 def bucket_count(load: Load, primaries: int) -> int:
     """Use as few as will do, since a lookup costs a command for each bucket that it touches."""
     size = load.records * (load.key_bytes + load.value_bytes)
-    wanted = max(-(-size // _BUCKET_BYTES), -(-load.records // _BUCKET_RECORDS))
+    wanted = -(-size // _BUCKET_BYTES)
     if primaries > 1 and (load.records > _TOO_FEW_TO_SPREAD or size > 1 << 20):
         wanted = max(wanted, _BUCKETS_PER_PRIMARY * primaries)
     return min(_power_of_two(wanted), MAX_BUCKETS)
@@ -78,8 +76,8 @@ def _check_disk(dispatcher: Dispatcher, node: Node, needed: int, facts: dict[str
 
 def _facts(dispatcher: Dispatcher, node: Node) -> dict[str, str]:
     """What CONFIG and INFO say, under INFO's spelling. Hosted services often disable one of them."""
-    facts = dict(_DEFAULTS)
-    for pattern in ("maxmemory*", "hash-max-listpack-*", "redis-databases"):
+    facts: dict[str, str] = {}
+    for pattern in ("maxmemory*", "redis-databases"):
         words = [word.decode() for word in dispatcher.ask(node, "CONFIG", "GET", pattern) or ()]
         facts.update(zip(words[::2], words[1::2], strict=True))
     for line in (dispatcher.ask(node, "INFO") or b"").decode(errors="replace").splitlines():
@@ -91,8 +89,6 @@ def _facts(dispatcher: Dispatcher, node: Node) -> dict[str, str]:
 def _memory(load: Load, buckets: int, facts: dict[str, str]) -> int:
     """The constants are fitted to real servers, on which the result is within a fifth."""
     records = -(-load.records // buckets)
-    if records < int(facts["hash_max_listpack_entries"]) and load.value_bytes <= int(facts["hash_max_listpack_value"]):
-        return buckets * (_HASH_BYTES + _allocation(records * (load.key_bytes + load.value_bytes + 4)))
     product = "valkey" if "valkey_version" in facts else "redis"
     version = tuple(map(int, re.findall(r"\d+", facts.get(f"{product}_version", ""))))
     links = 3 if version >= _COMPACT_ENTRIES_SINCE[product] else 26

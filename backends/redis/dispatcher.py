@@ -50,9 +50,8 @@ class Dispatcher:
         """This waits out a stall or a failover."""
         if replicas is not Replicas.IGNORE:
             self._topology.doubt()  # A primary that Sentinel has just replaced still accepts writes, and loses them.
-        return self._persist(
-            _Batch(self.target, self._topology, commands, replicas).attempt, _PATIENCE * self.target.timeout
-        )
+        batch = _Batch(self.target, self._topology, commands, replicas)
+        return self._persist(batch.attempt, _PATIENCE * self.target.timeout)
 
     def primaries(self) -> dict[Node, int]:
         """Return each primary with the number of its slots."""
@@ -67,12 +66,8 @@ class Dispatcher:
     def check_replicas(self, node: Node) -> list[str]:
         """Return a warning if writes to this node cannot wait for its replicas. Those writes will not log it again."""
         role = self.ask(node, "ROLE")
-        if role is None:
-            warnings = [_refusal(node, "ROLE")]
-        else:
-            warnings = (
-                [_refusal(node, "WAIT")] if _replica_count(role) and self.ask(node, "WAIT", "1", "1") is None else []
-            )
+        refused = role is None or (_replica_count(role) and self.ask(node, "WAIT", "1", "1") is None)
+        warnings = [_refusal(node, "WAIT" if role else "ROLE")] if refused else []
         self.target.warned.update(warnings)
         return warnings
 
@@ -120,14 +115,15 @@ class _Batch:
     def attempt(self, deadline: float) -> list[Any]:
         if not self._pending:
             return self._replies
-        shares = self._share_out(deadline)
+        owners, sole_owner = self._topology.routes(deadline)
+        shares = [(sole_owner, self._pending)] if sole_owner else self._share_out(owners)
         detours, self._detours = self._detours, {}
         links: list[Link] = []
+        errors: list[tuple[int, Node]] = []
         try:
             for node, positions in shares:
                 links.append(link := node.acquire(deadline))
                 link.send(self._wire(positions, detours), deadline)
-            errors: list[tuple[int, Node]] = []
             for link, (node, positions) in zip(links, shares, strict=True):
                 replies = link.receive(deadline)
                 for position, reply in zip(positions, replies[1::2] if detours else replies, strict=True):
@@ -144,10 +140,7 @@ class _Batch:
             raise self._plan_retry(errors)
         return self._replies
 
-    def _share_out(self, deadline: float) -> list[tuple[Node, Sequence[int]]]:
-        owners, sole_owner = self._topology.routes(deadline)
-        if sole_owner:
-            return [(sole_owner, self._pending)]
+    def _share_out(self, owners: list[Node | None]) -> list[tuple[Node, Sequence[int]]]:
         shares: dict[Node, list[int]] = defaultdict(list)
         for position in self._pending:
             slot = self._commands[position][0]

@@ -11,6 +11,7 @@ import queue
 import socket
 import ssl
 import time
+from contextlib import suppress
 from typing import Any
 
 import hiredis
@@ -56,12 +57,12 @@ class Link:
         self.unread = 0
         self._socket = connection
         self._parser = hiredis.Reader()
-        self._buffer = bytearray(128 << 10)
+        self._buffer = bytearray(64 << 10)
 
     def send(self, commands: list[bytes], deadline: float) -> None:
         self.unread += len(commands)
         try:
-            self._socket.settimeout(self.node.time_left(deadline))
+            self._wait_until(deadline)
             self._socket.sendall(b"".join(commands))
         except OSError as error:
             raise self.node.failed(error) from None
@@ -70,7 +71,7 @@ class Link:
         """Every reply that is due, errors included. A long one may pass the deadline as long as it keeps arriving."""
         replies = []
         try:
-            self._socket.settimeout(self.node.time_left(deadline))
+            self._wait_until(deadline)
             for _ in range(self.unread):
                 while (reply := self._parser.gets()) is False:
                     size = self._socket.recv_into(self._buffer)
@@ -95,6 +96,11 @@ class Link:
 
     def close(self) -> None:
         self._socket.close()
+
+    def _wait_until(self, deadline: float) -> None:
+        """Setting it takes a system call, and from one lookup to the next it hardly differs."""
+        if abs(deadline - time.monotonic() - (self._socket.gettimeout() or 0)) > 0.005:
+            self._socket.settimeout(self.node.time_left(deadline))
 
 
 class Node:
@@ -152,11 +158,9 @@ class Node:
 
     def close(self) -> None:
         self._tls = None  # Its files may have been renewed by the next time.
-        while True:
-            try:
+        with suppress(IndexError):
+            while True:
                 self._idle.pop().close()
-            except IndexError:
-                return
 
     def _start_pool(self) -> None:
         self._idle: list[Link] = []

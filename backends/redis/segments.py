@@ -164,10 +164,5 @@ _CAUSES = "it was pruned, or Redis lost it to eviction, a flush, a restart or a 
 
 
 def _lost(objects: Objects, segment: str, bucket: int, evidence: str = "is missing or unfinished") -> GoneError:
-    return GoneError(
-        str(
-            objects.dispatcher.target.error(
-                f"{objects.bucket_key(segment, bucket).name.decode()} {evidence}: {_CAUSES}"
-            )
-        )
-    )
+    key = objects.bucket_key(segment, bucket).name.decode()
+    return GoneError(*objects.dispatcher.target.error(f"{key} {evidence}: {_CAUSES}").args)

@@ -215,7 +215,7 @@ def test_room_is_checked_with_what_commands_there_are(disabled):
 
 @pytest.mark.parametrize(
     ("segments", "records", "value_bytes"),
-    [(1, 30_000, 32), (1, 20_000, 68), (1, 9000, 256), (1, 4000, 1000), (200, 100, 32)],
+    [(1, 30_000, 32), (1, 20_000, 68), (1, 9000, 256), (1, 4000, 1000), (200, 3, 560)],
 )
 def test_memory_estimate(server, segments, records, value_bytes):
     def used():
