@@ -167,7 +167,7 @@ class Arrow(Sheet):
             cells = cells.flatten()[-1]
         if cells.null_count or (pa.types.is_nested(cells.type) and cells.flatten().null_count):
             raise CheckpointError(f"{self.file}: the column {name!r} holds nulls; drop those rows or fill them in")
-        return cells
+        return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
 
     def _at(self, first: int, row: int) -> str:
         return f"{self.file}, row {first + row + 1}"

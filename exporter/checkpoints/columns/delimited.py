@@ -7,6 +7,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -97,36 +98,33 @@ class Delimited(Sheet):
 
     def _blocks(self, keys: Sequence[Column], values: Sequence[Column]) -> Iterator[Block]:
         with self.text.open() as file, ThreadPoolExecutor(_THREADS) as pool:
-            waiting, read = deque[Future[Block]](), 0
-
-            def rest() -> Iterator[str]:
-                nonlocal read
-                for line in self.text.lines(file):
-                    read += 1
-                    yield line
-
-            deque(islice(rest(), len(self.layout.above)), 0)
-            while text := file.read(BLOCK_CHARACTERS):
-                last = next(self.text.lines(file), "")
-                data, first = (text + last).rstrip("\x1a").removesuffix("\n").encode(), read + 1
-                lines = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))) + 1
-                read += lines + (text.endswith("\n") and not last)
-                if self._is_closed(data):
-                    waiting.append(pool.submit(self._parse, data, first, lines, keys, values))
+            waiting, lines, size = deque[Future[Block]](), list[str](), 0
+            numbered = islice(enumerate(self.text.lines(file), 1), len(self.layout.above), None)
+            for number, line in numbered:
+                lines.append(line)
+                if (size := size + len(line) + 64) < BLOCK_CHARACTERS:
+                    continue
+                if self._is_closed(lines):
+                    waiting.append(pool.submit(self._parse, lines, number - len(lines) + 1, keys, values))
                 else:
                     yield from (waiting.popleft().result() for _ in range(len(waiting)))
-                    yield self._cut(data, first, keys, values, rest())
+                    yield self._cut(lines, number - len(lines) + 1, keys, values, (line for _, line in numbered))
                 if len(waiting) > _THREADS:
                     yield waiting.popleft().result()
+                lines, size = [], 0
             yield from (block.result() for block in waiting)
+            if lines:
+                yield (self._parse if self._is_closed(lines) else self._cut)(
+                    lines, number - len(lines) + 1, keys, values
+                )
 
-    def _is_closed(self, data: bytes) -> bool:
+    def _is_closed(self, lines: Sequence[str]) -> bool:
         """Whether the last record ends here, and each quote stands at the edge of a cell."""
-        if b"[" in data and data.rfind(b"[") > data.rfind(b"]"):
+        if self.columns[-1].kind == "list" and "]" not in lines[-1] and any("[" in line for line in lines):
             return False
-        if b'"' not in data or not self.layout.dialect.quotes:
+        if not (quoting := [line for line in lines if '"' in line] * self.layout.dialect.quotes):
             return True
-        codes = np.frombuffer(b"\n" + data + b"\n", np.uint8)
+        codes = np.frombuffer("\n".join(["", *quoting, ""]).encode(), np.uint8)
         quotes, edges = np.flatnonzero(codes == ord('"')), list(f'\n"{self.layout.dialect.delimiter}'.encode())
         beside = np.concatenate([codes[quotes[::2] - 1], codes[quotes[1::2] + 1]])
         return len(quotes) % 2 == 0 and bool(np.isin(beside, edges).all())
@@ -149,39 +147,45 @@ class Delimited(Sheet):
                     return len(cells)
         return 0
 
-    def _parse(self, data: bytes, first: int, lines: int, keys: Sequence[Column], values: Sequence[Column]) -> Block:
-        dialect = self.layout.dialect
-        types = {str(c.position): pa.string() for c in (*keys, *values)}
-        types |= {str(c.position): pa.float64() for c in values if c.is_numeric}
-        try:
-            table = self._fields and pyarrow.csv.read_csv(
-                pa.py_buffer(data),
-                pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=len(data) + 1, column_names=list(map(str, range(self._fields)))
-                ),
-                pyarrow.csv.ParseOptions(delimiter=dialect.delimiter, quote_char=dialect.quotes and '"'),
-                pyarrow.csv.ConvertOptions(
-                    column_types=types,
-                    include_columns=list(types),
-                    null_values=[],
-                    decimal_point="," if self.decimal_comma else ".",
-                ),
-            )
-        except pa.ArrowInvalid:
-            table = None
-        if table and len(table) == lines:
-            cells = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
-            if not any(pc.any(pc.match_substring_regex(key, '^ *$|\t|^ +"')).as_py() for key in cells[: len(keys)]):
+    def _parse(self, lines: list[str], first: int, keys: Sequence[Column], values: Sequence[Column]) -> Block:
+        with suppress(pa.ArrowInvalid):
+            cells = self._regular(lines, keys, values) if self._fields else [[]]
+            if len(cells[0]) == len(lines) and not any(map(_has_odd_cell, cells[: len(keys)])):
                 return Block(cells, lambda row: self.text.at(first + row))
-        return self._cut(data, first, keys, values)
+        return self._cut(lines, first, keys, values)
+
+    def _regular(self, lines: list[str], keys: Sequence[Column], values: Sequence[Column]) -> list[Any]:
+        delimiter, quotes = self.layout.dialect.delimiter, self.layout.dialect.quotes
+        fields = self._fields
+        if (
+            [c.position for c in keys] == [0]
+            and not values
+            and delimiter != " "
+            and not any('"' in line for line in lines)
+        ):
+            # A scan of the keys need not parse the rest of each line.
+            lines, fields = [line[: line.find(delimiter)] for line in lines], 1
+        data = "\n".join(lines).encode()
+        types = {str(c.position): pa.float64() if c.is_numeric else pa.string() for c in values}
+        types = {str(c.position): pa.string() for c in keys} | types
+        names, point = list(map(str, range(fields))), "," if self.decimal_comma else "."
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(data),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, quote_char=quotes and '"'),
+            pyarrow.csv.ConvertOptions(
+                column_types=types, include_columns=[*types], null_values=[], decimal_point=point
+            ),
+        )
+        return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
 
     def _cut(
-        self, data: bytes, first: int, keys: Sequence[Column], values: Sequence[Column], more: Iterable[str] = ()
+        self, lines: list[str], first: int, keys: Sequence[Column], values: Sequence[Column], more: Iterable[str] = ()
     ) -> Block:
         dialect, needed = self.layout.dialect, (self.columns[-1].position or 0) + 1
         numbers, rows, number, gap = [], [], first - 1, 0
         try:
-            for number, cells in dialect.records(data.decode().split("\n"), first, more):
+            for number, cells in dialect.records(lines, first, more):
                 if not cells:
                     gap = gap or number
                     continue
@@ -208,3 +212,10 @@ class Delimited(Sheet):
 
         arrays = [array(column, False) for column in keys] + [array(column, True) for column in values]
         return Block(arrays, lambda row: self.text.at(numbers[row]))
+
+
+def _has_odd_cell(keys: Any) -> bool:
+    """Such as that of a blank row, or one that holds the tab which ends a word."""
+    return (
+        not pc.min(pc.binary_length(pc.ascii_ltrim(keys, " "))).as_py() or pc.match_substring(keys, "\t").true_count > 0
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,7 +30,7 @@ def json_sheets(text: TextFile) -> dict[str, Sheet]:
         return {"": Records(str(text.file), partial(_lines, text), "line", has_text_keys=True)}
     root = _Outline()
     try:
-        with _document(text) as data:
+        with _document(text, lambda: str(text.file)) as data:
             events = ijson.basic_parse(data)
             root.fill(next(events)[0], events, stops=True)
     except CheckpointError as error:
@@ -76,6 +76,7 @@ class _Outline:
         """Whether its items are objects with the same fields, rather than columns or tables of their own."""
         shapes = [(list(one.first), list(one.members)) for one in self.members.values() if one.is_object]
         is_table = any(len(members) == len(names) > 1 for names, members in shapes)
+        is_table = is_table or (len(shapes) == 1 and not shapes[0][1])
         return len(self.members) == len(self.first) and bool(shapes) and shapes[0] == shapes[:2][-1] and not is_table
 
 
@@ -106,13 +107,14 @@ def _partners(name: str, node: _Outline, siblings: dict[Any, _Outline]) -> list[
 
 def _records(text: TextFile, path: Path, node: _Outline, partners: Sequence[str], fast: bool) -> Numbered:
     def items(path: Path, fast: bool) -> Iterator[tuple[Any, Any]]:
-        with _document(text) as data:
+        with _document(text, lambda: f"{text.file}, record {number + 1}") as data:
             if node.is_object:
                 found = ijson.kvitems(data, ".".join(path), use_float=fast)
             else:
                 found = enumerate(ijson.items(data, ".".join((*path, "item")), use_float=fast))
             yield from found if fast else ((key, _with_floats(value)) for key, value in found)
 
+    number = 0
     columns = [items(path, fast), *(items((*path[:-1], name), False) for name in partners)]
     for number, ((key, value), *others) in enumerate(zip_longest(*columns, fillvalue=(None, None)), 1):
         if partners:
@@ -167,12 +169,12 @@ def _lines(text: TextFile) -> Numbered:
 
 
 @contextmanager
-def _document(text: TextFile) -> Iterator[Any]:
+def _document(text: TextFile, where: Callable[[], str]) -> Iterator[Any]:
     with text.open() as file:
         try:
             yield SimpleNamespace(read=lambda size: file.read(size).encode())  # ijson reads only UTF-8.
         except ijson.JSONError as error:
-            raise _invalid(str(text.file), str(error).partition("\n")[0]) from error
+            raise _invalid(where(), str(error).partition("\n")[0]) from error
 
 
 def _invalid(where: str, cause: str) -> CheckpointError:

@@ -25,7 +25,7 @@ from kvexport.rules import stated
 MAX_KEY_BYTES = 256 << 10
 _RANGES: dict[KeyType, range] = {"int64": range(-(1 << 63), 1 << 63), "uint64": range(1 << 64)}
 _INTEGER = re.compile(r"[+-]?[0-9]{1,20}")
-_AS_FLOAT = re.compile(r"-?(?:0|[1-9][0-9]{0,14})\.0+|-?[0-9]\.[0-9]{1,30}[eE]\+[0-9]{1,2}")  # By pandas or np.savetxt.
+_AS_FLOAT = re.compile(r"-?(?:0|[1-9][0-9]{0,14})\.0+|-?[0-9](\.[0-9]{1,30})?[eE]\+[0-9]{1,2}")
 _EXACT_IN_FLOAT32 = 1 << 24
 _EXACT_IN_FLOAT64 = 1 << 53
 _ROUNDED = re.compile(r"-?[0-9](?:[.,][0-9]+)?[eE]\+[0-9]+")
@@ -47,9 +47,10 @@ def as_keys(cells: Any, where: Where, key_type: KeyType, *, trim: bool = False) 
         cells = cells.cast(pa.string()) if pa.types.is_integer(cells.type) else cells
         cells = pc.ascii_trim(cells, " ") if trim and pa.types.is_string(cells.type) else cells
         return np.asarray(cells.cast(pa.large_binary()).to_numpy(zero_copy_only=False))
-    if pa.types.is_integer(cells.type) or pc.all(pc.match_substring_regex(cells, "^-?[0-9]+$")).as_py():
+    cells = cells if pa.types.is_integer(cells.type) else _as_integers(cells)
+    if pa.types.is_integer(cells.type):
         with suppress(pa.ArrowInvalid):
-            return np.asarray(cells.cast(key_type))
+            return np.from_dlpack(cells.cast(key_type))
     values = []
     for row, key in enumerate(map(_text, cells.to_pylist())):
         value = int(key) if _INTEGER.fullmatch(key.strip(" ")) else _whole_float(key.strip(" ").removeprefix("+"))
@@ -79,6 +80,8 @@ class Survey:
         cells = _exact(cells, where)
         if self.column.spelling == "string" or not len(cells):
             return
+        if not pa.types.is_integer(cells.type) and not self.others:
+            cells = _as_integers(cells)
         if pa.types.is_integer(cells.type):
             self._see_integers(len(cells), *pc.min_max(cells).as_py().values())
             return
@@ -147,7 +150,7 @@ def _exact(cells: Any, where: Where) -> Any:
     if pa.types.is_integer(cells.type) or not len(cells):
         return cells
     if not pa.types.is_floating(cells.type):
-        for row in _rows(pc.greater(pc.binary_length(cells), MAX_KEY_BYTES))[:1]:
+        for row in np.flatnonzero(np.from_dlpack(pc.binary_length(cells)) > MAX_KEY_BYTES)[:1]:
             raise CheckpointError(f"{where(row)}: a key has at most {MAX_KEY_BYTES:,} bytes; write one a line")
         return cells
     numbers = np.asarray(cells)
@@ -158,6 +161,15 @@ def _exact(cells: Any, where: Where) -> Any:
             "Save the ids as integers or strings"
         )
     return pa.array(numbers.astype(np.int64))
+
+
+def _as_integers(cells: Any) -> Any:
+    """If one type holds them all, and they would come back as they are written. Otherwise the cells stay text."""
+    for key_type in _RANGES:
+        with suppress(pa.ArrowInvalid):
+            if (numbers := cells.cast(key_type)).cast(pa.string()).cast(cells.type).equals(cells):
+                return numbers
+    return cells
 
 
 def _whole_float(key: str) -> int | None:

@@ -17,6 +17,7 @@ from kvexport.checkpoints.columns.syntax import INTEGER, cell_kind, is_fraction,
 
 # The number of rows and perhaps their width, as word2vec and OpenKE begin.
 _COUNTS = re.compile(r" *([0-9]{1,12})(?:[ \t,;]+([1-9][0-9]{0,5}))?[ \t,;]*")
+_MISSING = re.compile(r"(?i)#?n/?a|<na>|null|none|\\n|#.*[!?]")
 _JUDGED_ROWS = 20
 
 Record = list[str]
@@ -89,7 +90,7 @@ def find_layout(
 
     def may_be_row(record: Record) -> bool:
         """A damaged row must not pass for a title."""
-        is_full = bool(_values(record)) and _filled(record) == cells > 1 and delimiter != " "
+        is_full = _filled(record) == cells > 1 and delimiter != " "
         return is_row(record) or is_full or sum(map(is_fraction, record)) * 2 >= _filled(record)
 
     counted, rows, dim = _counts(sample, found, may_be_row, usual, delimiter)
@@ -177,7 +178,7 @@ def _names(record: Record, below: Sequence[Record], cells: int, is_name: Callabl
     # Over `7,0.1,0.2`, the names `id,vector` are no names of columns, nor R's, which leave out the first.
     if len(record) < cells and record[0] and is_name(record[0]) and is_fraction(below[0][min(1, len(below[0]) - 1)]):
         return False
-    is_damaged_row = len(set(filter(None, record))) * 2 <= _filled(record) + 1 > 3  # Such as `a,NA,NA`.
+    is_damaged_row = any(map(_MISSING.fullmatch, record))
     is_wide = _filled(record) >= max(min(2, cells), cells - 1)
     return is_wide and not is_damaged_row and (not _values(record) or _names_by_number(record, below, is_name))
 

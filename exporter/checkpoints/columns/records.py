@@ -67,7 +67,7 @@ class Records(Sheet):
 
     def blocks(self, keys: Sequence[Column], values: Sequence[Column] = ()) -> Iterator[Block]:
         size = 64 + sum(len(column.cells[0]) + 16 for column in self.columns)
-        for batch in batched(self.read(), BLOCK_CHARACTERS // size + 1):
+        for batch in batched(self.read(), BLOCK_CHARACTERS // (4 * size) + 1):
             cells = [self._cells(batch, column, is_key=True) for column in keys]
             cells += [self._cells(batch, column, is_key=False) for column in values]
             yield Block(cells, partial(self._at_row, batch))

@@ -16,7 +16,7 @@ from kvexport.checkpoints.files import Location
 from kvexport.errors import CheckpointError, OptionError
 
 MAX_LINE = 4 << 20  # Characters.
-BLOCK_CHARACTERS = 1 << 20
+BLOCK_CHARACTERS = 4 << 20
 SAMPLE_LINES = 2000  # NumPy prints a row over hundreds of lines.
 SAMPLE_CHARACTERS = 256 << 10
 UNMARKED = "If it is UTF-16 or UTF-32 text without a byte-order mark, pass --encoding, such as utf-16-le"

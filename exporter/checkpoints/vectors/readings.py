@@ -81,7 +81,11 @@ class Reading:
     @cached_property
     def _keys(self) -> list[str]:
         """The first cells, unless they are values or whole lists."""
-        cells = (key for key, _ in self.rows if not NUMBER.fullmatch(key))
+        cells = (
+            key
+            for key, _ in self.rows
+            if not NUMBER.fullmatch(key.replace(",", "." if self.delimiter in "\t;" else ","))
+        )
         return [cell for cell in cells if not (BRACKETED.match(cell) and cell.endswith(("]", ")")))]
 
     def _looks_miscut(self) -> bool:

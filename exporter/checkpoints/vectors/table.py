@@ -79,7 +79,7 @@ class _Vectors:
         if self.columns[0].kind == "list":
             lists = _lists(cells[0])
             exact = _numbers(lists.flatten(), lambda at: where(pc.list_parent_indices(lists)[at].as_py()))
-            lengths = lists.value_lengths().to_numpy()
+            lengths = np.from_dlpack(lists.value_lengths())
             for row in np.flatnonzero(lengths != self.dim)[:1]:
                 raise CheckpointError(
                     f"{where(row)}: the vector has {lengths[row]} values, but the table's rows have {self.dim}; "
@@ -150,4 +150,4 @@ def _numbers(cells: Any, where: Where) -> Array:
             else:
                 cause = f"has {quoted(wrong) if wrong else 'nothing'} where a number belongs; mend or remove it"
             raise CheckpointError(f"{where(at)}: the vector {cause}") from None
-    return np.asarray(cells.to_numpy(zero_copy_only=False))
+    return np.from_dlpack(cells)  # Unlike to_numpy, this does not import pandas.

@@ -26,7 +26,9 @@ def readings_in(sheet: Sheet, selector: str | None, height: int | None, prefix: 
     stated = _selected(sheet, selector) if selector is not None else []
     if len(stated) == 2:
         return [reading(stated[0] or columns[0], stated[1], "stated")]
-    usable = [c for c in columns if c.kind == "text" or (c.is_numeric and c.is_whole)]
+    usable = [
+        c for c in columns if c.kind in ("text", "integer") or (c.kind == "float" and (c.is_whole or c.position == 0))
+    ]
     candidates = [c for c in stated if c] or usable or list(columns[:1])
     if not candidates:
         raise CheckpointError(f"{sheet.origin} holds no ids")
@@ -71,7 +73,12 @@ def _likeliest(sheet: Sheet, columns: Sequence[Column]) -> Sequence[Column]:
     has_words = any(column.kind == "text" for column in columns[:1])
 
     def is_count(column: Column) -> bool:
-        descends = has_words and column.lettered and all(float(a) >= float(b) for a, b in pairwise(column.cells))
+        descends = (
+            has_words
+            and column.lettered
+            and column.is_whole
+            and all(float(a) >= float(b) for a, b in pairwise(column.cells))
+        )
         return descends or column.is_called(COUNT_NAME)
 
     def is_numbering(column: Column) -> bool:
@@ -80,7 +87,7 @@ def _likeliest(sheet: Sheet, columns: Sequence[Column]) -> Sequence[Column]:
         return column.first_of_count == 0 and len(columns) > 1 and Reading(sheet, column).extent.is_identity
 
     for is_left_out in (
-        lambda column: column.repeats,
+        lambda column: column.repeats or (column.kind == "float" and column.dtype is not None and not column.is_whole),
         lambda column: column.is_numeric and is_count(column),
         is_numbering,
         lambda column: not column.is_called(*KEY_NAMES),

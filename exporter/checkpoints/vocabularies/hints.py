@@ -67,7 +67,7 @@ def hints(checkpoint: Checkpoint, source: Location, options: ReadOptions) -> Ite
 
     def is_for(candidate: Candidate, matrix: Tensor) -> bool:
         """Ids are for the matrices that share a word with them or with a matrix that has them; else for any."""
-        owners = [key_map.matrix for key_map in checkpoint.key_maps if key_map.origin == candidate.name]
+        owners = [key_map.matrix for key_map in checkpoint.key_maps if candidate.name in key_map.origin.split(":")]
         words = _words(" ".join([candidate.name, *owners])) - _PLAIN_WORDS
         kin = [m for m in matrices if candidate.fits(m.shape[0]) and words & _words(f"{m.name} {m.short_name}")]
         return candidate.fits(matrix.shape[0]) and (matrix in kin or not (kin or owners))

@@ -50,7 +50,7 @@ class Lines(Sheet):
         waiting: list[tuple[int, str]] = []
         for number, line in islice(enumerate(lines, 1), self.skip, None):
             cell = line.strip(self.padding)
-            if not cell and self.blanks < 2:
+            if self.blanks < 2 and (not cell.strip(" \t") or (self.unquotes and cell == '""')):
                 waiting += [(number, cell)] * self.blanks
                 continue
             if waiting:
@@ -126,11 +126,13 @@ def readings_of_lines(text: TextFile, selector: str | None, *, for_rows: bool) -
         return is_no_id(cell) or (is_title and not are_numbers) or (is_pandas and line is lines[0]) or is_word
 
     doubted = [cell.strip() for _, cell in takewhile(may_be_no_id, lines[: min(_MOST_ABOVE, max(1, len(lines) - 1))])]
+    named = [at for at, (_, cell) in enumerate(lines[:-1][:_MOST_ABOVE], 1) if is_name(cell.strip())]
+    doubted = [cell.strip() for _, cell in lines[: max(len(doubted), *named[:1], 0)]]
     if for_rows:  # A header never becomes an id.
         least = sum(1 for _ in takewhile(is_no_id, doubted))
     else:
         is_plain = bool(doubted) and (are_numbers or is_csv(text)) and (is_name(doubted[-1]) or " " in doubted[-1])
-        least = len(doubted) * is_plain
+        least = len(doubted) * (is_plain and all(" " in title for title in doubted[:-1]))
     readings = [reading for at in range(least, len(doubted) + 1) for reading in below(at)]
     if lines and lines[0][1].isdecimal() and len(lines[0][1]) < 12 and int(lines[0][1]) > 1:
         counted = below(1, int(lines[0][1]))

@@ -20,6 +20,8 @@ from kvexport.dtypes import Array, KeyType
 from kvexport.errors import CheckpointError, UnreachableError
 from kvexport.findings import Finding
 
+_RESERVED = 4  # Rows that may come before those of a few ids.
+
 Trust = Literal["stated", "likely", "possible"]
 
 
@@ -113,8 +115,10 @@ class Reading:
                 return f"{origin} gives the id {quoted(key)} the row {row}, but {has}, numbered from 0"
         if self.length > height:
             return f"{origin} needs {self.length} rows with its added tokens, but {has}"
-        covers = self.length == height if self.trust == "possible" else found.count * 2 > height
-        if self.trust != "stated" and not (covers and found.count <= found.span <= 2 * found.count):
+        covers = found.count <= found.span and found.count * 2 > height
+        if self.trust == "possible":
+            covers = found.count == found.span and self.length == height and (covers or found.low[0] <= _RESERVED)
+        if self.trust != "stated" and not covers:
             return f"{origin} has {found.count} ids, but {has}. If :{self.selector} gives their rows, add that to it"
         return None
 

@@ -64,7 +64,7 @@ def apply_keys(checkpoint: Checkpoint, sources: Sequence[Location], options: Rea
             checkpoint.id_files = list(dict.fromkeys([*checkpoint.id_files, *source.files(), *ids.added_from]))
             checkpoint.findings += [doubt._replace(entry=matrix.name) for doubt in ids.sheet.doubts()]
         checkpoint.findings += [_padding(ids, matrix)] if ids.is_padded and ids.length < matrix.shape[0] else []
-        origin = source.location.name if isinstance(source, IdFile) else getattr(source, "name", "Python")
+        origin = _origin(source)
         table, fallback = vocabularies[identity], None if ids.unknown_row is None else FixedRow(ids.unknown_row)
         stated.append(SavedKeyMap(name, matrix.name, table, fallback, table.key_type, origin))
     taken = {key_map.name for key_map in stated}
@@ -150,6 +150,13 @@ def _find(checkpoint: Checkpoint, source: str, homes: Sequence[Location]) -> IdS
                 "Give the whole path of the one that is meant"
             )
     return files[0]
+
+
+def _origin(source: IdSource) -> str:
+    """An erasure finds by this the tensor that lists the ids."""
+    if isinstance(source, IdFile):
+        return ":".join(filter(None, (source.location.name, source.selector)))
+    return source.name if isinstance(source, Saved) else "Python"
 
 
 def _flag(name: str, text: str, source: IdSource, selector: str) -> str:

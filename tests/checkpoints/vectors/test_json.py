@@ -80,7 +80,7 @@ def test_vectors_without_keys_are_a_matrix(tmp_path, save):
     ("content", "message"),
     [
         (as_lines(RECORDS)[:-9], "line 2 is not valid JSON"),
-        (json.dumps(dict(ROWS))[:-5], "is not valid JSON"),
+        (json.dumps(dict(ROWS))[:-5], "record 2 is not valid JSON"),
         (json.dumps(RECORDS) + "[]", "not valid JSON"),
         (as_lines([{"id": 1, "embedding": [float("nan"), 1]}, *RECORDS]), "line 1.*JSON has no NaN"),
         (as_lines([*RECORDS, {"id": 1}]), "line 3 has no 'embedding'"),
