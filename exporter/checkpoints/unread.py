@@ -1,7 +1,5 @@
 """Files that kvexport knows but does not read, each with the way to convert it."""
 
-from __future__ import annotations
-
 import re
 
 from kvexport.checkpoints.columns.compression import compression_of, decompressed_head, why_unopenable

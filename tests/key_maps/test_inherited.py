@@ -40,7 +40,6 @@ def test_ids_from_python_are_not_recorded_and_must_be_given_again(lmdb):
     Path(save("one") / "ids.txt").unlink()
     lmdb.export("one", "m", keys=dict.fromkeys(KEYS, IDS), workers=2)
     assert_holds(lmdb.snapshot("m"), IDS)
-    assert set(lmdb.snapshot("m")._manifest.options["keys"].values()) == {"ids from Python"}
-    with pytest.raises(CheckpointError, match="pass --keys again"):
+    with pytest.raises(CheckpointError, match="was ids from Python, which are never stored; pass --keys again"):
         lmdb.export("one", "m", delta=True)
     assert lmdb.export("one", "m", delta=True, keys=dict.fromkeys(KEYS, IDS)).bytes_written == 0

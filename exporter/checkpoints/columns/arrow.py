@@ -1,11 +1,9 @@
 """Sheets of Parquet and Arrow files, read a few megabytes at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from tempfile import SpooledTemporaryFile
 from typing import Any
@@ -15,16 +13,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kvexport.checkpoints.checkpoint import BLOCK_BYTES
-from kvexport.checkpoints.columns.sheet import Block, Column, Sheet
+from kvexport.checkpoints.columns.sheet import Block, Column, Sheet, cell_text
 from kvexport.checkpoints.columns.syntax import Kind
 from kvexport.checkpoints.files import Location
 from kvexport.dtypes import DType
 from kvexport.errors import CheckpointError
 
 PIECE_BYTES = 64 << 20  # Small row groups are joined up to this, since each piece parses the footer anew.
-_BUFFER_BYTES = 1 << 20  # Without a buffer pyarrow loads a row group's whole column.
+_BUFFER = 1 << 20  # Without a buffer pyarrow loads a row group's whole column.
 _SAMPLE_ROWS = 50
 _SAMPLED_COLUMNS = 8  # At either end. Those between are values, unless their names say otherwise.
+_INDEX = "__index_level_0__"
 _STRING_TYPES = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view", "fixed_size_binary")
 
 
@@ -48,7 +47,7 @@ class Arrow(Sheet):
         return fields
 
     @cached_property
-    def rows(self) -> int:
+    def rows(self) -> int:  # type: ignore[override]
         if self.count is not None:
             return self.count
         if self.is_parquet:
@@ -56,19 +55,17 @@ class Arrow(Sheet):
         return sum(map(len, self.batches(self.fields.names[:1], 1 << 62)))  # Arrow does not record the total.
 
     @cached_property
-    def columns(self) -> Sequence[Column]:
+    def columns(self) -> Sequence[Column]:  # type: ignore[override]
         columns = []
         for at, field in enumerate(self.fields):
             kind, dtype = _kind(field.type), _dtype(field.type)
             is_sampled = kind not in ("list", "other") and min(at, len(self.fields) - 1 - at) < _SAMPLED_COLUMNS
             batches = islice(self.batches([field.name], _SAMPLE_ROWS), is_sampled)
-            first = [cell for batch in batches for cell in batch.column(0).drop_null().to_pylist()]
-            cells = [cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell) for cell in first]
+            cells = [cell_text(cell) for batch in batches for cell in batch.column(0).drop_null().to_pylist()]
             columns.append(Column(at, field.name, kind, cells, False, "string" if kind == "text" else "loose", dtype))
         name, ids = self._range
-        if len(ids) == self.rows and name not in self.fields.names and (name or ids != range(len(ids))):
-            cells = list(map(str, ids[:_SAMPLE_ROWS]))
-            columns.append(Column(None, name or "__index_level_0__", "integer", cells, dtype=np.dtype(np.int64)))
+        if 0 < len(ids) == self.rows and name not in self.fields.names and (name != _INDEX or ids != range(len(ids))):
+            columns.append(Column(None, name, "integer", [*map(str, ids[:_SAMPLE_ROWS])], dtype=np.dtype(np.int64)))
         return columns
 
     @cached_property
@@ -76,7 +73,7 @@ class Arrow(Sheet):
         """pandas saves evenly spaced ids as a note rather than a column. Tools that filter a table keep it."""
         for index in (self.fields.pandas_metadata or {}).get("index_columns", []):
             if isinstance(index, dict) and index.get("kind") == "range":
-                return str(index.get("name") or ""), range(index["start"], index["stop"], index["step"])
+                return str(index.get("name") or _INDEX), range(index["start"], index["stop"], index["step"])
         return "", range(0)
 
     def like(self, file: Location) -> Sheet:
@@ -86,7 +83,7 @@ class Arrow(Sheet):
             raise part._unlike("more columns of numbers")
         return part
 
-    def pieces(self) -> Sequence[Arrow]:
+    def pieces(self) -> Sequence["Arrow"]:
         if not self.is_parquet or self.groups is not None:
             return [self]
         with self._open() as file:
@@ -97,46 +94,48 @@ class Arrow(Sheet):
                 pieces.append(Arrow(self.file, True, range(first, index + 1), start, rows))
                 first, start, rows, size = index + 1, start + rows, 0, 0
         if start != metadata.num_rows or any(piece.rows < 0 for piece in pieces):
-            raise CheckpointError(
-                f"{self.file}: its row groups do not add up to {metadata.num_rows} rows; copy it again"
-            )
+            raise CheckpointError(f"{self.file}: its row groups do not add up to its rows; copy it again")
         return pieces
 
     def blocks(self, keys: Sequence[Column], values: Sequence[Column] = ()) -> Iterator[Block]:
-        types = dict(zip(self.fields.names, self.fields.types, strict=True))
         for column in (*keys, *values):
-            if column.position is None:
-                if (self._range[0] or "__index_level_0__") != column.name:
-                    raise CheckpointError(f"{self.file} lacks pandas' index {column.name!r}; save the ids in a column")
-            elif column.name not in types:
-                raise self._unlike(f"no column {column.name!r}")
-            elif _kind(own := types[column.name]) != column.kind or (_dtype(own) != column.dtype and column in values):
-                raise self._unlike(f"{own} in {column.name!r}")
-            elif column.kind == "other" or (column.kind == "list" and column in keys):
-                raise CheckpointError(f"{self.file}: {column.name!r} holds {own}; choose another column")
+            self._require(column, as_key=column in keys)
         # pyarrow holds megabytes for each open column, so those of a wide table are read one by one and set aside.
         wide = values if self.is_parquet and len(values) > 1 else ()
         names = [column.name for column in (*keys, *(() if wide else values)) if column.position is not None]
+        dtype = np.result_type(np.bool_, *(column.dtype for column in wide))
+        row, step = 0, BLOCK_BYTES // (12 * self._width(values) + 128) + 1
         with SpooledTemporaryFile(BLOCK_BYTES) as aside:
             for column in wide:
                 for batch in self.batches([column.name], BLOCK_BYTES // 8):
-                    aside.write(np.asarray(self._values(batch, column.name)).astype(np.dtype(column.dtype)).tobytes())
-            row = 0
-            for batch in self.batches(
-                names or self.fields.names[:1], BLOCK_BYTES // (12 * self._width(values) + 128) + 1
-            ):
-                first = self.start + row
-                index = pa.array(self._range[1][first : first + len(batch)], pa.int64())
-                cells = [index if column.position is None else _keys(batch.column(column.name)) for column in keys]
+                    aside.write(np.from_dlpack(self._values(batch, column.name)).astype(dtype).tobytes())
+            for batch in self.batches(names or self.fields.names[:1], step):
+                rows = range(self.start + row, self.start + row + len(batch))
+                cells = [self._keys(batch, column, rows) for column in keys]
                 cells += [self._values(batch, column.name) for column in values if not wide]
-                before = 0
-                for dtype in (np.dtype(column.dtype) for column in wide):
-                    aside.seek(before + row * dtype.itemsize)
+                for at in range(len(wide)):
+                    aside.seek((at * self.rows + row) * dtype.itemsize)
                     cells.append(pa.array(np.frombuffer(aside.read(len(batch) * dtype.itemsize), dtype)))
-                    before += self.rows * dtype.itemsize
-                yield Block(cells, partial(self._at, first))
+                yield Block(cells, f"{self.file}, row", range(rows.start + 1, rows.stop + 1))
                 row += len(batch)
         pa.default_memory_pool().release_unused()  # It would keep tens of megabytes while the rows are written.
+
+    def _require(self, column: Column, *, as_key: bool) -> None:
+        """That this part has a column of the largest, and that it can be used."""
+        own = self.fields.field(column.name).type if column.name in self.fields.names else None
+        if own is None and (column.position is not None or column.name != self._range[0]):
+            raise self._unlike(f"no column {column.name!r}")
+        if own is not None and (_kind(own) != column.kind or (_dtype(own) != column.dtype and not as_key)):
+            raise self._unlike(f"{own} in {column.name!r}")
+        if column.kind in ("other", "list" if as_key else "text"):
+            raise CheckpointError(f"{self.file}: {column.name!r} holds {own}; choose another column")
+
+    def _keys(self, batch: pa.RecordBatch, column: Column, rows: range) -> pa.Array:
+        if column.position is None:
+            return pa.array(self._range[1][rows.start : rows.stop], pa.int64())
+        cells = _plain_cells(batch.column(column.name))
+        is_decimal = pa.types.is_decimal(cells.type)
+        return cells.cast(pa.large_binary() if column.kind == "text" else pa.int64() if is_decimal else cells.type)
 
     def batches(self, names: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
         found = 0
@@ -160,22 +159,17 @@ class Arrow(Sheet):
         return sum(len(self._values(batch, values[0].name).flatten()) for batch in firsts)
 
     def _values(self, batch: pa.RecordBatch, name: str) -> pa.Array:
-        cells = getattr(batch.column(name), "storage", batch.column(name))
+        cells = _plain_cells(batch.column(name))
         if _is_spark_vector(cells.type):
             if cells.field("indices").null_count < len(cells):
                 raise CheckpointError(f"{self.file}: {name!r} is sparse; convert it with Spark's vector_to_array")
             cells = cells.flatten()[-1]
         if cells.null_count or (pa.types.is_nested(cells.type) and cells.flatten().null_count):
             raise CheckpointError(f"{self.file}: the column {name!r} holds nulls; drop those rows or fill them in")
-        return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
-
-    def _at(self, first: int, row: int) -> str:
-        return f"{self.file}, row {first + row + 1}"
+        return cells
 
     def _unlike(self, difference: str) -> CheckpointError:
-        return CheckpointError(
-            f"{self.file} has {difference}, unlike the largest part beside it. Export different tables one by one"
-        )
+        return CheckpointError(f"{self.file} has {difference}, unlike the largest part; export each table by itself")
 
     @contextmanager
     def _open(self, names: Sequence[str] | None = None) -> Iterator[Any]:
@@ -184,9 +178,7 @@ class Arrow(Sheet):
         with self.file.open() as data:
             try:
                 if self.is_parquet:
-                    yield pq.ParquetFile(
-                        data, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
-                    )
+                    yield pq.ParquetFile(data, buffer_size=_BUFFER, pre_buffer=False, page_checksum_verification=True)
                 else:
                     yield open_ipc(data, options=pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields))
             except (pa.ArrowException, OSError, UnicodeError) as error:
@@ -196,11 +188,8 @@ class Arrow(Sheet):
                 ) from error
 
 
-def _keys(cells: pa.Array) -> pa.Array:
-    cells = getattr(cells, "storage", cells)
-    if _kind(cells.type) == "text":
-        return (cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells).cast(pa.large_binary())
-    return cells.cast(pa.int64() if pa.types.is_decimal(cells.type) else _plain(cells.type))
+def _plain_cells(cells: pa.Array) -> pa.Array:
+    return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else getattr(cells, "storage", cells)
 
 
 def _kind(field: pa.DataType) -> Kind:

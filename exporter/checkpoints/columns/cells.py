@@ -1,7 +1,5 @@
 """Lines of text, cut into cells."""
 
-from __future__ import annotations
-
 import csv
 import re
 from collections.abc import Iterable, Iterator

@@ -1,11 +1,9 @@
 """Compressed files, known by their first bytes and opened through fsspec."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO, cast
+from typing import BinaryIO
 
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.spans import ZIP_MAGIC, member_names
@@ -31,9 +29,11 @@ def compression_of(file: Location) -> str | None:
 
 def why_unopenable(file: Location) -> str | None:
     """Follows the file's name."""
-    compression = compression_of(file)
-    if compression and compression not in _openers():
-        return f"is compressed with {compression}; run: pip install 'kvexport[compression]'"
+    if compression := compression_of(file):
+        import fsspec  # Late, so that local files that are not compressed do not pay for it.
+
+        if compression not in fsspec.available_compressions():
+            return f"is compressed with {compression}; run: pip install 'kvexport[compression]'"
     if compression == "zip" and len(members := _members(file)) != 1:
         return f"is a zip archive of {len(members)} files, such as {members[:4]}; unzip it and pass one"
     return None
@@ -44,7 +44,20 @@ def open_decompressed(file: Location) -> Iterator[BinaryIO]:
     if reason := why_unopenable(file):
         raise CheckpointError(f"{file} {reason}")
     with file.open() as raw:
-        yield _decompressed(file, raw)
+        if not (compression := compression_of(file)):
+            yield raw
+            return
+        from fsspec.compression import compr
+
+        try:
+            member = {"filename": _members(file)[0]} if compression == "zip" else {}
+            yield io.BufferedReader(compr[compression](raw, mode="rb", **member))
+        except CheckpointError:
+            raise
+        except Exception as error:  # Each decompressor has errors of its own.
+            raise CheckpointError(
+                f"{file}: its {compression} data is truncated or damaged ({error}); copy it again"
+            ) from error
 
 
 def decompressed_head(file: Location, size: int) -> bytes:
@@ -55,53 +68,5 @@ def decompressed_head(file: Location, size: int) -> bytes:
         return data.read(size)
 
 
-def stored_size(file: Location, size: int) -> int:
-    """About how many of the file's bytes hold the first `size` bytes of its content."""
-    with file.open() as raw, _decompressed(file, raw) as data:
-        data.read(size)
-        return raw.tell()
-
-
-def _openers() -> dict[str, Any]:
-    from fsspec.compression import compr  # Late, so that local files that are not compressed do not pay for fsspec.
-
-    return dict(compr)
-
-
 def _members(file: Location) -> list[str]:
     return [name for name in member_names(file) if not name.endswith("/") and not name.startswith("__MACOSX/")]
-
-
-def _decompressed(file: Location, raw: BinaryIO) -> BinaryIO:
-    compression = compression_of(file)
-    return cast(BinaryIO, io.BufferedReader(_Content(file, raw, compression))) if compression else raw
-
-
-class _Content(io.RawIOBase):
-    """Reads forwards only, and gives one error for the many that the decompressors raise."""
-
-    def __init__(self, file: Location, raw: BinaryIO, compression: str) -> None:
-        self._file, self._compression = file, compression
-        member = {"filename": _members(file)[0]} if compression == "zip" else {}
-        with self._naming_damage():
-            self._data = _openers()[compression](raw, mode="rb", **member)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        with self._naming_damage():
-            data = self._data.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    @contextmanager
-    def _naming_damage(self) -> Iterator[None]:
-        try:
-            yield
-        except CheckpointError:
-            raise
-        except Exception as error:
-            raise CheckpointError(
-                f"{self._file}: its {self._compression} data is truncated or damaged ({error}); copy it again"
-            ) from error

@@ -1,7 +1,5 @@
 """The sheets of a JSON file: its lines, or the arrays and objects of its one document, each under its path."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -64,7 +62,7 @@ class _Outline:
                     depth += _DEPTHS.get(next(events)[0], 0)
 
     @property
-    def members(self) -> dict[Any, _Outline]:
+    def members(self) -> dict[Any, "_Outline"]:
         return {name: value for name, value in self.first.items() if isinstance(value, _Outline)}
 
     @property

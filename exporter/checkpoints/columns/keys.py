@@ -1,7 +1,5 @@
 """A column's cells as keys: whether they are integers or strings, and their values."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kvexport.checkpoints.columns.sheet import Column
+from kvexport.checkpoints.columns.sheet import Column, cell_text
 from kvexport.checkpoints.columns.syntax import PLAIN_INTEGER
 from kvexport.checkpoints.columns.text import quoted
 from kvexport.checkpoints.options import ReadOptions
@@ -41,8 +39,8 @@ def stated_key_type(options: ReadOptions, *names: str | None) -> KeyType | None:
 
 
 def as_keys(cells: Any, where: Where, key_type: KeyType, *, trim: bool = False) -> Array:
-    """int64, uint64, or objects that are `bytes`."""
-    cells = _exact(cells, where)
+    """From a pyarrow array or a list: int64, uint64, or objects that are `bytes`."""
+    cells = _exact(pa.array(cells) if isinstance(cells, list) else cells, where)
     if key_type == "string":
         cells = cells.cast(pa.string()) if pa.types.is_integer(cells.type) else cells
         cells = pc.ascii_trim(cells, " ") if trim and pa.types.is_string(cells.type) else cells
@@ -52,16 +50,12 @@ def as_keys(cells: Any, where: Where, key_type: KeyType, *, trim: bool = False) 
         with suppress(pa.ArrowInvalid):
             return np.from_dlpack(cells.cast(key_type))
     values = []
-    for row, key in enumerate(map(_text, cells.to_pylist())):
+    for row, key in enumerate(map(cell_text, cells.to_pylist())):
         value = int(key) if _INTEGER.fullmatch(key.strip(" ")) else _whole_float(key.strip(" ").removeprefix("+"))
         if value is None or value not in _RANGES[key_type]:
             raise CheckpointError(f"{where(row)}: {quoted(key)} is no {key_type}; {_AS_WRITTEN}")
         values.append(value)
     return np.array(values, key_type)
-
-
-def words_as_keys(words: list[str], origin: str, key_type: KeyType) -> Array:
-    return as_keys(pa.array(words), lambda _: origin, key_type)
 
 
 @dataclass
@@ -92,9 +86,9 @@ class Survey:
         rows = _rows(pc.and_not(odd, plain))
         self.others += len(cells) - plain.true_count - len(rows)
         for row, written in zip(rows, cells.take(rows).to_pylist(), strict=True):
-            for kind in self._kinds(_text(written)):
+            for kind in self._kinds(cell_text(written)):
                 if kind not in self.first:
-                    self.first[kind] = f"{where(row)}: the key {quoted(_text(written))}"
+                    self.first[kind] = f"{where(row)}: the key {quoted(cell_text(written))}"
 
     def _see_integers(self, count: int, low: int, high: int) -> None:
         self.integers, self.lowest, self.highest = self.integers + count, min(self.lowest, low), max(self.highest, high)
@@ -183,7 +177,3 @@ def _whole_float(key: str) -> int | None:
 
 def _rows(mask: Any) -> Array:
     return np.flatnonzero(mask.to_numpy(zero_copy_only=False))
-
-
-def _text(cell: str | bytes | int) -> str:
-    return cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)

@@ -1,7 +1,5 @@
 """How a file's first lines are laid out under one delimiter: titles, a line of counts, a header, and columns."""
 
-from __future__ import annotations
-
 import csv
 import re
 from collections.abc import Callable, Sequence

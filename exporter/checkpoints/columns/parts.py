@@ -1,12 +1,9 @@
 """The files of a table: one file, or a directory of parts as Spark, Hive and Dask write them."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -69,16 +66,11 @@ class Joined(Sheet):
         if location.is_dir() and len(parts) < max(counts, default=0):
             raise CheckpointError(f"{location} has {len(parts)} of its {max(counts)} parts; copy the others")
         self.sheets = [self.model if part is largest else self.open_other(part.file) for part in parts]
-
-    @cached_property
-    def columns(self) -> Sequence[Column]:
         own = self.model.columns
-        rows = self.model.rows or max((len(column.cells) for column in own), default=0)
-        return [*own] + [
-            Column(
-                None, name, "integer" if INTEGER.fullmatch(value) else "text", [value] * min(2, rows), partition=True
-            )
-            for name, value in self.dataset.largest.partition.items()
+        rows = min(2, self.model.rows or max((len(column.cells) for column in own), default=0))
+        self.columns = [*own] + [
+            Column(None, name, "integer" if INTEGER.fullmatch(value) else "text", [value] * rows, partition=True)
+            for name, value in largest.partition.items()
             if all(name != column.name for column in own)
         ]
 
@@ -107,36 +99,20 @@ class Joined(Sheet):
             )
 
 
-@dataclass
 class _InPartition(Sheet):
-    sheet: Sheet
-    part: Part
-
-    @property
-    def columns(self) -> Sequence[Column]:
-        return self.sheet.columns
-
-    @property
-    def rows(self) -> int | None:
-        return self.sheet.rows
+    def __init__(self, sheet: Sheet, part: Part) -> None:
+        self._sheet, self._part, self.rows = sheet, part, sheet.rows
 
     def blocks(self, keys: Sequence[Column], values: Sequence[Column] = ()) -> Iterator[Block]:
         import pyarrow as pa  # Finding a table's files does without it.
 
-        own = [key for key in keys if not key.partition]
-        for cells, where, _ in self.sheet.blocks(own, values if own or values else self.columns[-1:]):
-            rest, rows = iter(cells), len(cells[0])
-            found = [
-                pa.array([self._value(key.name)] * rows, pa.string()) if key.partition else next(rest) for key in keys
-            ]
-            yield Block([*found, *rest], where)
-
-    def _value(self, name: str) -> str:
-        if self.part.partition.get(name, _NULL_PARTITION) == _NULL_PARTITION:
-            raise CheckpointError(
-                f"{self.part.file} has no key, as its directories give no {name!r}; remove those rows"
-            )
-        return self.part.partition[name]
+        if not keys or not keys[0].partition:
+            yield from self._sheet.blocks(keys, values)
+            return
+        if (key := self._part.partition.get(keys[0].name, _NULL_PARTITION)) == _NULL_PARTITION:
+            raise CheckpointError(f"{self._part.file} has no key in its directories' names; remove those rows")
+        for block in self._sheet.blocks(keys[1:], values or self._sheet.columns[-1:]):
+            yield block._replace(cells=[pa.array([key] * len(block.numbers), pa.string()), *block.cells])
 
 
 def table_name(file: Location) -> str:

@@ -1,19 +1,29 @@
-"""Sheets of Python values: the records of a JSON file, or ids that are held in memory."""
-
-from __future__ import annotations
+"""Sheets of Python values: the records of a JSON file, ids that are held in memory, or a tensor."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import orjson
 import pyarrow as pa
 
-from kvexport.checkpoints.columns.sheet import KEYS, MAX_COLUMNS, VALUES, Block, Column, Sheet, batched, letters
+from kvexport.checkpoints.checkpoint import Tensor
+from kvexport.checkpoints.columns.sheet import (
+    KEYS,
+    MAX_COLUMNS,
+    VALUES,
+    Block,
+    Column,
+    Sheet,
+    batched,
+    cell_text,
+    letters,
+)
 from kvexport.checkpoints.columns.syntax import PLAIN_INTEGER, Kind, cell_kind, is_fraction, usual_kind
 from kvexport.checkpoints.columns.text import BLOCK_CHARACTERS, quoted
+from kvexport.dtypes import name_of
 from kvexport.errors import CheckpointError, UnreachableError
 
 SAMPLE_RECORDS = 50
@@ -32,13 +42,13 @@ class Records(Sheet):
     has_text_keys: bool = False  # JSON can only write an object's keys as strings, so there "7" may be a number.
 
     @classmethod
-    def of(cls, origin: str, values: Iterable[Any]) -> Records:
+    def of(cls, origin: str, values: Iterable[Any]) -> "Records":
         if isinstance(values, Mapping):
             return cls(origin, lambda: enumerate(({KEYS: k, VALUES: v} for k, v in values.items()), 1), "item")
         return cls(origin, lambda: enumerate(values, 1), "item")
 
     @cached_property
-    def columns(self) -> Sequence[Column]:
+    def columns(self) -> Sequence[Column]:  # type: ignore[override]
         sample: list[Any] = []
         try:
             sample.extend(record for _, record in islice(self.read(), SAMPLE_RECORDS))
@@ -57,7 +67,7 @@ class Records(Sheet):
         return [replace(column, lettered=True) for column in found]
 
     def _column(self, position: int, name: str, values: Sequence[Any]) -> Column:
-        cells = [cell.decode(errors="replace") if isinstance(cell, bytes) else cell for cell in map(_cell, values)]
+        cells = [cell_text(_cell(value)) for value in values]
         if name == KEYS and self.has_text_keys:
             are_integers = all(map(PLAIN_INTEGER.fullmatch, cells))
             return Column(position, name, "integer" if are_integers else "text", cells, spelling="exact")
@@ -70,7 +80,7 @@ class Records(Sheet):
         for batch in batched(self.read(), BLOCK_CHARACTERS // (4 * size) + 1):
             cells = [self._cells(batch, column, is_key=True) for column in keys]
             cells += [self._cells(batch, column, is_key=False) for column in values]
-            yield Block(cells, partial(self._at_row, batch))
+            yield Block(cells, f"{self.origin}, {self.unit}", [number for number, _ in batch])
 
     def _cells(self, batch: Sequence[tuple[int, Any]], column: Column, *, is_key: bool) -> Any:
         width, cells = len(self.columns), []
@@ -88,11 +98,30 @@ class Records(Sheet):
             cells.append(_cell(record))
         return pa.array(cells)
 
-    def _at_row(self, batch: Sequence[tuple[int, Any]], row: int) -> str:
-        return self._at(batch[row][0])
-
     def _at(self, number: int) -> str:
         return f"{self.origin}, {self.unit} {number}"
+
+
+@dataclass
+class TensorSheet(Sheet):
+    origin: str
+    tensor: Tensor
+
+    @cached_property
+    def columns(self) -> Sequence[Column]:  # type: ignore[override]
+        dtype, shape = self.tensor.dtype, self.tensor.shape
+        if self.tensor.refusal or dtype.kind not in "iufO" or not shape or shape[1:] not in ((), (1,)):
+            cause = self.tensor.refusal or f"it is {name_of(dtype)} of shape {list(shape)}"
+            raise CheckpointError(f"{self.origin} is no list of integers or strings: {cause}")
+        cells = [cell_text(cell) for block in islice(self.blocks([]), 1) for cell in block.cells[0][:200].to_pylist()]
+        if dtype.hasobject:
+            return [Column(0, "A", "text", cells, True, "string")]
+        return [Column(0, "A", "float" if dtype.kind == "f" else "integer", cells, True, dtype=dtype)]
+
+    def blocks(self, keys: Sequence[Column], values: Sequence[Column] = ()) -> Iterator[Block]:
+        for (row, *_), ids in (block for stream in self.tensor.streams for block in stream.read()):
+            cells = pa.array(ids.reshape(-1), pa.large_binary() if ids.dtype.hasobject else None)
+            yield Block([cells], f"{self.origin}, item", range(row + 1, row + 1 + len(cells)))
 
 
 def is_vector(value: Any) -> bool:

@@ -1,11 +1,9 @@
 """A sheet is a file's columns. What is known of a column before any is chosen: its name, kind and first cells."""
 
-from __future__ import annotations
-
 import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -73,32 +71,32 @@ class Column:
 
 class Block(NamedTuple):
     cells: Sequence[Any]  # A pyarrow array for each column that was asked for: text, numbers or lists of numbers.
-    where: Callable[[int], str]  # The file and line of a row, for messages.
-    start: int | None = None  # Its first row, where blocks may come in any order.
+    place: str  # Such as "ids.csv, line".
+    numbers: Sequence[int]  # Of each row there.
+
+    def where(self, row: int) -> str:
+        return f"{self.place} {self.numbers[row]}"
 
 
 class Sheet(ABC):
     origin: str  # For messages.
-
-    @property
-    @abstractmethod
-    def columns(self) -> Sequence[Column]: ...
+    columns: Sequence[Column]
+    rows: int | None = None  # If the file says.
 
     @abstractmethod
     def blocks(self, keys: Sequence[Column], values: Sequence[Column] = ()) -> Iterator[Block]:
         """The cells of those columns. Text in `keys` stays text, while text in `values` may come parsed."""
 
-    @property
-    def rows(self) -> int | None:
-        """If the file says."""
-        return None
-
-    def pieces(self) -> Sequence[Sheet]:
+    def pieces(self) -> Sequence["Sheet"]:
         """Stretches of its rows that can be read apart, in order."""
         return [self]
 
     def doubts(self) -> Iterable[Finding]:
         return ()
+
+
+def cell_text(cell: object) -> str:
+    return cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
 
 
 def is_key_name(name: str) -> bool:

@@ -1,7 +1,5 @@
 """A text file, whatever its compression, encoding and line ends."""
 
-from __future__ import annotations
-
 import codecs
 import io
 import re

@@ -1,7 +1,5 @@
 """Which columns of a sheet hold the key and the vector. Where two choices are equally good, the user makes it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import takewhile
 from statistics import median

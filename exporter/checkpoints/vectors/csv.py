@@ -1,7 +1,5 @@
 """Text: CSV and its like, and word vectors as word2vec, GloVe and fastText write them. A file, or its parts."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """JSON Lines, and JSON documents of vectors: a file, or a directory of parts."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from contextlib import suppress

@@ -1,6 +1,4 @@
-"""Parquet files, and directories of them as Spark writes."""
-
-from __future__ import annotations
+"""Parquet files, and directories of them as Spark writes. Arrow files are read in the same way."""
 
 from collections.abc import Sequence
 

@@ -3,8 +3,6 @@
 Every delimiter gives a reading. None wins by being tried first: they are ranked by their flaws, and a tie is refused.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

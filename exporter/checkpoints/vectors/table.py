@@ -1,12 +1,10 @@
 """A sheet's chosen columns as an entry: a Table, or a matrix where the rows have no keys."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
-from statistics import multimode
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -66,14 +64,14 @@ class _Vectors:
     dim: int
 
     def keyed(self, piece: Sheet, key: Column, key_type: KeyType) -> Iterator[KeyedRows]:
-        for (keys, *cells), where, _ in piece.blocks([key], self.columns):
-            yield KeyedRows(as_keys(keys, where, key_type, trim=key.spelling == "loose"), self._of(cells, where))
+        for block in piece.blocks([key], self.columns):
+            keys = as_keys(block.cells[0], block.where, key_type, trim=key.spelling == "loose")
+            yield KeyedRows(keys, self._of(block.cells[1:], block.where))
 
     def numbered(self, piece: Sheet, row: int) -> Iterator[Slice]:
-        for cells, where, _ in piece.blocks((), self.columns):
-            if len(cells[0]):
-                yield Slice((row, 0), self._of(cells, where))
-                row += len(cells[0])
+        for block in (block for block in piece.blocks((), self.columns) if block.numbers):
+            yield Slice((row, 0), self._of(block.cells, block.where))
+            row += len(block.numbers)
 
     def _of(self, cells: Sequence[Any], where: Where) -> Array:
         if self.columns[0].kind == "list":
@@ -81,10 +79,8 @@ class _Vectors:
             exact = _numbers(lists.flatten(), lambda at: where(pc.list_parent_indices(lists)[at].as_py()))
             lengths = np.from_dlpack(lists.value_lengths())
             for row in np.flatnonzero(lengths != self.dim)[:1]:
-                raise CheckpointError(
-                    f"{where(row)}: the vector has {lengths[row]} values, but the table's rows have {self.dim}; "
-                    "mend or remove it"
-                )
+                cause = f"the vector has {lengths[row]} values, but the table's rows have {self.dim}"
+                raise CheckpointError(f"{where(row)}: {cause}; mend or remove it")
         else:
             exact = np.stack([_numbers(column, where) for column in cells]).T
         exact = exact.reshape(-1, self.dim)
@@ -107,10 +103,10 @@ def _count(piece: Sheet, key: Column | None, vector: Sequence[Column], survey: S
     if piece.rows is not None and not survey:
         return piece.rows
     rows = 0
-    for cells, where, _ in piece.blocks([key]) if key else piece.blocks((), vector[:1]):
-        rows += len(cells[0])
+    for block in piece.blocks([key]) if key else piece.blocks((), vector[:1]):
+        rows += len(block.numbers)
         if survey:
-            survey.see(cells[0], where)
+            survey.see(block.cells[0], block.where)
     return rows
 
 
@@ -125,8 +121,8 @@ def _dim(piece: Sheet, key: Column | None, vector: Sequence[Column]) -> int:
     """The usual length of the first lists, so that a damaged one is blamed rather than followed."""
     if vector[0].kind != "list":
         return len(vector)
-    firsts = (b.cells[-1][:50] for b in piece.blocks([key] if key else [], vector) if len(b.cells[0]))
-    dim: int = max(multimode(_lists(next(firsts)).value_lengths().to_pylist())[:1])
+    firsts = (b.cells[-1][:50] for b in piece.blocks([key] if key else [], vector) if b.numbers)
+    dim: int = mode(_lists(next(firsts)).value_lengths().to_pylist())
     if not 0 < dim <= MAX_DIM:
         raise CheckpointError(f"{vector[0].name!r} has lists of {dim} values; a vector has 1 to {MAX_DIM:,}")
     return dim

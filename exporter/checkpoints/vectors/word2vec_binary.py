@@ -1,10 +1,7 @@
 """word2vec's binary form: a `rows dim` line, then for each word its bytes, a space and little-endian float32s."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
-from functools import partial
 from typing import BinaryIO
 
 import numpy as np
@@ -16,7 +13,6 @@ from kvexport.checkpoints.columns.sheet import batched
 from kvexport.checkpoints.columns.text import CONTROL, TextFile
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
-from kvexport.dtypes import KeyType
 from kvexport.errors import CheckpointError
 
 MAX_WORD = 1 << 16  # Bytes.
@@ -36,7 +32,7 @@ def recognise(source: Location) -> bool:
 
 
 def read(source: Location, options: ReadOptions) -> Checkpoint:
-    from kvexport.checkpoints.columns.keys import stated_key_type  # Late, as it needs pyarrow.
+    from kvexport.checkpoints.columns.keys import as_keys, stated_key_type  # Late, as these need pyarrow.
 
     header = _HEADER.fullmatch(decompressed_head(source, 64).partition(b"\n")[0].decode("latin-1"))
     if header is None:
@@ -44,21 +40,18 @@ def read(source: Location, options: ReadOptions) -> Checkpoint:
     rows, dim, name = int(header[1]), int(header[2]), table_name(source)
     if not compression_of(source):
         source.require(header.end(), rows * (dim * _FLOAT.itemsize + 1), f"{rows} vectors of {dim} values")
-    key_type = stated_key_type(options, name) or "string"
-    stream = Stream(rows, partial(_blocks, TextFile(source, options.encoding), rows, dim, key_type), keep="first")
-    return Checkpoint("word vectors (binary)", [Table(name, np.dtype(np.float32), dim, key_type, [stream])], [source])
+    text, key_type, width = TextFile(source, options.encoding), stated_key_type(options, name) or "string", dim * 4
 
+    def blocks() -> Iterator[KeyedRows]:
+        with open_decompressed(source) as data:
+            data.readline()
+            for batch in batched(enumerate(_records(source, data, rows, width), 1), BLOCK_BYTES // (width + 256) + 1):
+                words = [_word(written, row, text) for row, (written, _) in batch]
+                values = np.frombuffer(b"".join(vector for _, (_, vector) in batch), _FLOAT).astype(np.float32)
+                yield KeyedRows(as_keys(words, lambda _: str(source), key_type), values.reshape(-1, dim))
 
-def _blocks(text: TextFile, rows: int, dim: int, key_type: KeyType) -> Iterator[KeyedRows]:
-    from kvexport.checkpoints.columns.keys import words_as_keys
-
-    width = dim * _FLOAT.itemsize
-    with open_decompressed(text.file) as data:
-        data.readline()
-        for batch in batched(enumerate(_records(text.file, data, rows, width), 1), BLOCK_BYTES // (width + 256) + 1):
-            words = [_word(written, row, text) for row, (written, _) in batch]
-            values = np.frombuffer(b"".join(vector for _, (_, vector) in batch), _FLOAT).astype(np.float32)
-            yield KeyedRows(words_as_keys(words, str(text.file), key_type), values.reshape(-1, dim))
+    table = Table(name, np.dtype(np.float32), dim, key_type, [Stream(rows, blocks, keep="first")])
+    return Checkpoint("word vectors (binary)", [table], [source])
 
 
 def _word(written: bytes, row: int, text: TextFile) -> str:

@@ -1,7 +1,5 @@
 """Which columns of a sheet may hold the ids, and which their rows."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from itertools import pairwise
@@ -49,7 +47,7 @@ def readings_in(sheet: Sheet, selector: str | None, height: int | None, prefix: 
             is_old_index = rows.is_called(INDEX_NAME) and rows.first_of_count != 0
             if ids in candidates and not ids.repeats and may_be_rows(rows, height) and not is_old_index:
                 found.append(reading(ids, rows, "likely"))
-    for ids in candidates if stated else _likeliest(sheet, candidates):
+    for ids in candidates if stated else _likeliest(sheet, candidates, height):
         others = [column for column in columns if column is not ids and column.kind != "list"]
         # A first column named index is pandas' old one, which a sort leaves out of order.
         named = [c for c in others if c.is_called(ROW_NAME) and (c.position or c.name != "index")]
@@ -68,7 +66,7 @@ def may_be_rows(column: Column, height: int) -> bool:
     return column.is_whole and not column.repeats and all(0 <= float(cell) <= height for cell in column.cells)
 
 
-def _likeliest(sheet: Sheet, columns: Sequence[Column]) -> Sequence[Column]:
+def _likeliest(sheet: Sheet, columns: Sequence[Column], height: int) -> Sequence[Column]:
     """Leaves out, as long as one remains, the columns that plainly hold something else than ids."""
     has_words = any(column.kind == "text" for column in columns[:1])
 
@@ -84,7 +82,9 @@ def _likeliest(sheet: Sheet, columns: Sequence[Column]) -> Sequence[Column]:
     def is_numbering(column: Column) -> bool:
         if column.is_called(ROW_NAME) or (column.is_called(INDEX_NAME) and column.first_of_count is not None):
             return True
-        return column.first_of_count == 0 and len(columns) > 1 and Reading(sheet, column).extent.is_identity
+        return (
+            len(columns) > 1 and column.first_of_count == 0 and Reading(sheet, column, limit=height).extent.is_identity
+        )
 
     for is_left_out in (
         lambda column: column.repeats or (column.kind == "float" and column.dtype is not None and not column.is_whole),

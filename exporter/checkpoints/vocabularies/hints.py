@@ -1,12 +1,10 @@
 """Notices ids that lie beside a matrix which would be served by row number. They are known by content and count."""
 
-from __future__ import annotations
-
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -26,15 +24,16 @@ if TYPE_CHECKING:
 
 MAX_DEPTH = 3
 MAX_LISTED = 2000  # Files and folders.
-MAX_FILES = 64  # That are opened.
+MAX_SOURCES = 256  # That are opened.
 MAX_BYTES_PER_ID = 2048
-# Integers that happen not to repeat, but that their name says are something else.
-NOT_IDS = re.compile(
-    r"pos|positions?|segments?|counts?|cnt|freqs?|frequency|frequencies|popularity|clicks|views|degrees?|steps?|epochs?"
-    r"|iter(ation)?s?|times?|timestamps?|sizes?|shape|dims?|lengths?|lens?|offsets?|indptr|seeds?|rng|random|perm"
-    r"|permutation|milestones|ranks?|config|args|hparams|special|added|sorted|remapped|input|optimizer|scheduler"
-)
-_PLAIN_WORDS = {"weight", "weights", "emb", "embedding", "embeddings", "model", "module", "state", "dict", "id", "ids"}
+# Integers that happen not to repeat, but that their name says are something else. A last s is left out.
+NOT_IDS = {
+    *("po", "position", "segment", "count", "cnt", "freq", "frequency", "popularity", "click", "view", "degree"),
+    *("step", "epoch", "iter", "iteration", "time", "timestamp", "size", "shape", "dim", "length", "len", "offset"),
+    *("indptr", "seed", "rng", "random", "perm", "permutation", "milestone", "rank", "config", "arg", "hparam"),
+    *("special", "added", "sorted", "remapped", "input", "optimizer", "scheduler"),
+}
+_PLAIN_WORDS = {"weight", "emb", "embedding", "model", "module", "state", "dict", "id"}
 _NOT_TEXT = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".h5", ".keras", ".pb", ".mdb", ".sst", ".py", ".md")
 
 
@@ -45,10 +44,6 @@ class Candidate(NamedTuple):
     are_numbers: bool  # A caller's id could then be taken for a row number.
     is_tokenizer: bool
 
-    def fits(self, height: int) -> bool:
-        """A few rows may be reserved, and a tokenizer's matrix may be rounded up."""
-        return 0 <= height - self.size <= max(1, min(4, height // 4), self.is_tokenizer * height // 20)
-
 
 def hints(checkpoint: Checkpoint, source: Location, options: ReadOptions) -> Iterator[Finding]:
     matrices = [
@@ -57,92 +52,74 @@ def hints(checkpoint: Checkpoint, source: Location, options: ReadOptions) -> Ite
         if (is_float(matrix.dtype) or matrix.quantised or matrix.embedding) and matrix.shape[0] > 2
         if not (matrix.optimizer or matrix.refusal or matrix.embedding is False)
     ]
-    keyed = {key_map.matrix for key_map in checkpoint.key_maps}
     # A mapping that cannot be followed has its own finding, and its buffers would make a wrong key map.
-    settled = keyed | {finding.entry for finding in checkpoint.findings if finding.unless_keyed}
+    settled = {finding.entry for finding in checkpoint.findings if finding.unless_keyed}
+    settled |= {key_map.matrix for key_map in checkpoint.key_maps}
     settled |= {m.name for m in matrices for glob in as_list(options.by_row) if matches(glob, m.name, m.short_name)}
     settled |= {matrix.same_as for matrix in matrices if matrix.name in settled}
     bare = [matrix for matrix in matrices if matrix.name not in settled and not matrix.same_as]
-    candidates = list(_candidates(checkpoint, source, options, {matrix.shape[0] for matrix in bare})) if bare else []
-
-    def is_for(candidate: Candidate, matrix: Tensor) -> bool:
-        """Ids are for the matrices that share a word with them or with a matrix that has them; else for any."""
+    fitting = defaultdict[str, list[Candidate]](list)
+    for candidate in _candidates(checkpoint, source, options, {matrix.shape[0] for matrix in bare}) if bare else ():
+        # Ids are for the matrices that share a word with them or with a matrix that has them; else for any.
         owners = [key_map.matrix for key_map in checkpoint.key_maps if candidate.name in key_map.origin.split(":")]
         words = _words(" ".join([candidate.name, *owners])) - _PLAIN_WORDS
-        kin = [m for m in matrices if candidate.fits(m.shape[0]) and words & _words(f"{m.name} {m.short_name}")]
-        return candidate.fits(matrix.shape[0]) and (matrix in kin or not (kin or owners))
+        fit = [matrix for matrix in matrices if _fits(candidate.size, matrix.shape[0], candidate.is_tokenizer)]
+        for matrix in [m for m in fit if words & _words(f"{m.name} {m.short_name or ''}")] or fit * (not owners):
+            fitting[matrix.name].append(candidate)
+    for matrix in (matrix for matrix in bare if matrix.name in fitting):
+        name, found = matrix.short_name or matrix.name, fitting[matrix.name]
+        found.sort(key=lambda candidate: -len(_words(name) & _words(candidate.name)))
+        shown = ([candidate for candidate in found if candidate.are_numbers] or found)[:3]
+        keys = " or ".join(to_paste("--keys", f"{name}={candidate.source}") for candidate in shown)
+        text = (
+            f"{' or '.join(repr(one.name) for one in shown)} may hold the ids of {name!r}, which otherwise takes row "
+            f"numbers. To serve it by those, pass {keys}; if callers send rows, pass {to_paste('--by-row', name)}"
+        )
+        yield (refusal if shown[0].are_numbers else note)(text, matrix.name, unless_keyed=True)
 
-    for matrix in bare:
-        words, name = _words(f"{matrix.name} {matrix.short_name}"), matrix.short_name or matrix.name
-        fitting = sorted((c for c in candidates if is_for(c, matrix)), key=lambda c: -len(words & _words(c.name)))
-        if shown := ([candidate for candidate in fitting if candidate.are_numbers] or fitting)[:3]:
-            keys = " or ".join(to_paste("--keys", f"{name}={candidate.source}") for candidate in shown)
-            yield (refusal if shown[0].are_numbers else note)(
-                f"{' or '.join(repr(candidate.name) for candidate in shown)} may hold the ids of {name!r}, which "
-                f"otherwise takes row numbers. To serve it by those ids, pass {keys}; if callers send row numbers, "
-                f"pass {to_paste('--by-row', name)}",
-                matrix.name,
-                unless_keyed=True,
-            )
+
+def _fits(ids: int, height: int, is_tokenizer: bool = False) -> bool:
+    """A few rows may be reserved, and a tokenizer's matrix may be rounded up."""
+    return 0 <= height - ids <= max(1, min(4, height // 4), is_tokenizer * height // 20)
 
 
 def _words(name: str) -> set[str]:
-    return {word.lower().removesuffix("s") for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)} - {"none"}
+    return {word.lower().removesuffix("s") for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)}
 
 
-def _is_named_otherwise(name: str) -> bool:
-    return any(NOT_IDS.fullmatch(word.lower()) for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name))
+def _candidates(checkpoint: Checkpoint, path: Location, options: ReadOptions, heights: set[int]) -> Iterator[Candidate]:
+    tensors = [t for t in checkpoint.entries if isinstance(t, Tensor) and t.dtype.kind in "iuO" and not t.optimizer]
+    sizes = {tensor.name: tensor.shape[0] for tensor in tensors if tensor.shape and tensor.shape[1:] in ((), (1,))}
+    sizes |= {name: len(values()) for name, values in checkpoint.containers.items()}
+    saved = [Saved(name) for name, size in sizes.items() if any(_fits(size, height) for height in heights)]
+    own, room = set(checkpoint.files), range(min(heights) // 2, MAX_BYTES_PER_ID * max(heights) + (1 << 20))
+    files = (f for f in _files_below(directory_of(path)) if f not in own and not f.name.endswith(_NOT_TEXT))
+    named = {one: one.name for one in saved} | {IdFile(file): file.name for file in files if file.size in room}
+    for source in islice((source for source, name in named.items() if not NOT_IDS & _words(name)), MAX_SOURCES):
+        from kvexport.checkpoints.vocabularies.opening import readings_of  # Late, as it needs pyarrow.
+
+        try:
+            readings = readings_of(source, checkpoint, options.encoding, max(heights))
+            maps = [one for one in readings if one.rows and one.trust != "possible" and one.rows.is_whole]
+            for reading in islice(filter(_holds_ids, (replace(r, limit=max(heights)) for r in maps or readings)), 1):
+                are_numbers = sum(is_whole(cell.strip()) for cell in reading.ids.cells) * 2 > len(reading.ids.cells)
+                size = max(reading.extent.count, reading.length)
+                yield Candidate(str(source[0]), named[source], size, are_numbers, reading.is_padded)
+        except Exception as error:  # Any file may lie beside a checkpoint, and one that cannot be read holds no ids.
+            if isinstance(error, UnreachableError):
+                raise
 
 
-def _candidates(
-    checkpoint: Checkpoint, source: Location, options: ReadOptions, heights: set[int]
-) -> Iterator[Candidate]:
-    def fits(count: int) -> bool:
-        return any(map(Candidate("", "", count, False, False).fits, heights))
-
-    tallest, own = max(heights), set(checkpoint.files)
-    tensors = [one for one in checkpoint.entries if isinstance(one, Tensor) and one.dtype.kind in "iuO"]
-    saved = [one.name for one in tensors if one.shape[1:] in ((), (1,)) and one.shape and fits(one.shape[0])]
-    saved = [name for name in saved if not any(one.optimizer for one in tensors if one.name == name)]
-    saved += [name for name, values in checkpoint.containers.items() if fits(len(values()))]
-    sizes = range(min(heights) // 2, MAX_BYTES_PER_ID * tallest + (1 << 20))
-    others = (file for file in _files_below(directory_of(source)) if file not in own and file.size in sizes)
-    files = list(islice((file for file in others if not file.name.endswith(_NOT_TEXT)), MAX_FILES))
-    if not saved and not files:
-        return
-    from kvexport.checkpoints.vocabularies.opening import readings_of_file, readings_of_saved  # They need pyarrow.
-
-    for name in saved:
-        yield from _judged(name, name, partial(readings_of_saved, checkpoint, Saved(name), tallest), tallest)
-    for file in files:
-        yield from _judged(
-            str(file), file.name, partial(readings_of_file, IdFile(file), options.encoding, tallest), tallest
-        )
-
-
-def _judged(source: str, name: str, read: Callable[[], Sequence[Reading]], tallest: int) -> Iterator[Candidate]:
-    """Ids do not repeat, and are not just the row numbers."""
-    try:
-        readings = [] if _is_named_otherwise(name) else read()
-        maps = [one for one in readings if one.rows and one.trust != "possible" and one.rows.is_whole]
-        for reading in (replace(one, limit=tallest) for one in maps or readings):
-            ids, columns = reading.ids, reading.sheet.columns
-            has_vectors = sum(c.kind == "float" and (c.lettered or c.name[-1:].isdigit()) for c in columns) > 1
-            has_vectors = has_vectors or any(column.kind == "list" for column in columns)
-            has_fractions = ids.kind == "float" and not ids.is_whole
-            if ids.repeats or has_vectors or has_fractions or _is_named_otherwise(reading.selector.partition(":")[0]):
-                continue
-            found, first = reading.extent, next(reading.blocks())[0]
-            if not (
-                found.fault or found.is_identity or found.length > 2 * found.count or len(first.unique()) < len(first)
-            ):
-                are_numbers = sum(is_whole(cell.strip()) for cell in ids.cells) * 2 > len(ids.cells)
-                yield Candidate(source, name, max(found.count, reading.length), are_numbers, reading.is_padded)
-                return
-    except UnreachableError:
-        raise
-    except Exception:  # Any file may lie beside a checkpoint, and one that cannot be read holds something else.
-        return
+def _holds_ids(reading: "Reading") -> bool:
+    """Ids do not repeat, are not just the row numbers, and have no vectors of their own beside them."""
+    ids, columns = reading.ids, reading.sheet.columns
+    values = [c for c in columns if c.kind == "float" and (c.lettered or c.name[-1:].isdigit())]
+    has_vectors = len(values) > 1 or any(column.kind == "list" for column in columns)
+    is_other = NOT_IDS & _words(reading.selector.partition(":")[0]) or (ids.kind == "float" and not ids.is_whole)
+    if ids.repeats or has_vectors or is_other or (found := reading.extent).fault or found.is_identity:
+        return False
+    first = next(reading.blocks())[0]
+    return found.length <= 2 * found.count and len(first.unique()) == len(first)
 
 
 def _files_below(directory: Location) -> Iterator[Location]:

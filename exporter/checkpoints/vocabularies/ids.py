@@ -1,7 +1,5 @@
 """Ids with their rows, and the vocabulary that they make."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +16,7 @@ class IdRows(NamedTuple):
     rows: Array  # int64
 
     @classmethod
-    def of(cls, ids: Sequence[bytes], rows: Sequence[int] | Array) -> IdRows:
+    def of(cls, ids: Sequence[bytes], rows: Sequence[int] | Array) -> "IdRows":
         return cls(np.fromiter(ids, object, len(ids)), np.asarray(rows, np.int64))
 
 
@@ -28,7 +26,6 @@ class Ids:
 
     origin: str  # For messages.
     read: Callable[[], Iterator[IdRows]]
-    listed: bool = False
 
 
 class Vocabulary(NamedTuple):
@@ -40,7 +37,7 @@ class Vocabulary(NamedTuple):
     length: int  # The rows that a matrix needs for these ids.
 
     @classmethod
-    def of(cls, ids: Ids, key_type: KeyType) -> Vocabulary:
+    def of(cls, ids: Ids, key_type: KeyType) -> "Vocabulary":
         size = length = 0
         for _, rows in ids.read():
             if rows.min(initial=0) < 0:

@@ -1,14 +1,10 @@
 """From a source of ids to its readings. `height` is that of their matrix; without one, only the ids are wanted."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 
 from kvexport.checkpoints import numpy
 from kvexport.checkpoints.checkpoint import Checkpoint, Slice, Stream, Tensor
@@ -19,36 +15,35 @@ from kvexport.checkpoints.columns.delimited import Delimited
 from kvexport.checkpoints.columns.json import json_sheets
 from kvexport.checkpoints.columns.layout import Layout, find_layout
 from kvexport.checkpoints.columns.parts import Joined, datasets_in, is_arrow, is_parquet, named_datasets_in
-from kvexport.checkpoints.columns.records import Records
-from kvexport.checkpoints.columns.sheet import ROW_NAME, SAMPLE_ROWS, VALUES, Block, Column, Sheet, is_key_name
+from kvexport.checkpoints.columns.records import Records, TensorSheet
+from kvexport.checkpoints.columns.sheet import ROW_NAME, SAMPLE_ROWS, VALUES, Sheet, is_key_name
 from kvexport.checkpoints.columns.syntax import NUMBER
 from kvexport.checkpoints.columns.text import UNMARKED, TextFile
 from kvexport.checkpoints.files import Location
-from kvexport.checkpoints.options import GivenIds, ReadOptions
+from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.pytorch import reader as pytorch
 from kvexport.checkpoints.vocabularies.choice import readings_in
 from kvexport.checkpoints.vocabularies.lines import WHOLE_LINES, is_csv, readings_of_lines
 from kvexport.checkpoints.vocabularies.reading import Reading
-from kvexport.checkpoints.vocabularies.sources import IdFile, Saved
+from kvexport.checkpoints.vocabularies.sources import IdFile, IdSource, Saved
 from kvexport.checkpoints.vocabularies.tokenizers import tokenizer_in, with_added_tokens
-from kvexport.dtypes import name_of
 from kvexport.errors import CheckpointError
 
 NOT_READ = (".pkl", ".pickle", ".model", ".xlsx")
 
 
-def readings_of_given(given: GivenIds, height: int) -> list[Reading]:
-    ids, origin = given.ids, "the value of keys"
+def readings_of(source: IdSource, checkpoint: Checkpoint, encoding: str | None, height: int) -> list[Reading]:
+    if isinstance(source, IdFile):
+        return readings_of_file(source, encoding, height)
+    if isinstance(source, Saved):
+        return readings_in(_saved_sheet(checkpoint, source.name, repr(source.name)), source.selector, height)
+    ids, origin = source.ids, "the value of keys"
     if isinstance(ids, np.ndarray):
         stream = Stream(len(ids), lambda: iter([Slice((0,) * ids.ndim, ids)]))
-        return readings_in(_TensorSheet(origin, Tensor("", ids.dtype, ids.shape, [stream])), None, height)
+        return readings_in(TensorSheet(origin, Tensor("", ids.dtype, ids.shape, [stream])), None, height)
     readings = readings_in(Records.of(origin, ids), None, height)
     # A dict goes from id to row, unless it cannot.
     return [replace(r, trust="possible") if isinstance(ids, dict) and r.trust == "likely" else r for r in readings]
-
-
-def readings_of_saved(checkpoint: Checkpoint, saved: Saved, height: int) -> list[Reading]:
-    return readings_in(_saved_sheet(checkpoint, saved.name, repr(saved.name)), saved.selector, height)
 
 
 def readings_of_file(source: IdFile, encoding: str | None, height: int | None) -> list[Reading]:
@@ -59,14 +54,11 @@ def readings_of_file(source: IdFile, encoding: str | None, height: int | None) -
         return readings_in(_labels_in(Arrow(file, not is_arrow(file))), selector, height)
     if reader := next((reader for reader in (numpy, pytorch) if reader.recognise(file)), None):
         inside: Checkpoint = reader.read(file, ReadOptions())
-        names = [
-            *(entry.name for entry in inside.entries if len(entry.shape) < 2 or entry.shape[1] == 1),
-            *inside.containers,
-        ]
-        names = names or [entry.name for entry in inside.entries]
+        names = [*(entry.name for entry in inside.entries), *inside.containers]
         sheets = {name: _saved_sheet(inside, name, f"{file}:{name}") for name in names}
-        is_lone = len(inside.entries) + len(inside.containers) == 1 and selector is None
-        return _of_members(file, {"": sheets[names[0]]} if is_lone else sheets, selector, height)
+        return _of_members(
+            file, {"": sheets[names[0]]} if len(names) == 1 and not selector else sheets, selector, height
+        )
     text = TextFile(file, encoding)
     if file.name.lower().endswith(NOT_READ):
         raise CheckpointError(f"{file}: ids are not read from such files; save them as lines or as JSON")
@@ -94,9 +86,9 @@ def _of_members(file: Location, sheets: Mapping[str, Sheet], selector: str | Non
     if whole and (not members or (selector or "").startswith("@") or selector in [c.name for c in whole.columns]):
         return readings_in(whole, selector, height)
     readings = readings_in(whole, None, height) if whole and whole.columns[-1].name != VALUES else []
-    for path, sheet in members.items() if selector is None else ():
-        if any(c.kind == "text" or c.is_whole for c in sheet.columns) and not ROW_NAME.fullmatch(path.split(".")[-1]):
-            readings += [replace(one, trust="possible") for one in readings_in(sheet, None, height, f"{path}:")]
+    for path in (path for path in members if not selector and not ROW_NAME.fullmatch(path.rpartition(".")[2])):
+        with suppress(CheckpointError):
+            readings += [replace(one, trust="possible") for one in readings_in(members[path], None, height, f"{path}:")]
     if selector is not None or not readings:
         raise CheckpointError(f"{file} holds {list(members)!s:.300}; name the one with the ids, as FILE:NAME")
     return readings
@@ -137,10 +129,8 @@ def _table_in(text: TextFile, selector: str | None) -> Layout | None:
         return any(map(is_name, layout.header or ())), any(column.is_numeric for column in layout.columns)
 
     delimiters = [d for d in (*DELIMITERS, " ") if any(d in line for line in text.sample[-SAMPLE_ROWS:])]
-    layouts = [
-        layout for d in delimiters if (layout := find_layout(text.sample, d, None, is_name)) and is_table(layout)
-    ]
-    layout = max(layouts, key=rank, default=None)
+    layouts = filter(None, (find_layout(text.sample, delimiter, None, is_name) for delimiter in delimiters))
+    layout = max(filter(is_table, layouts), key=rank, default=None)
     if layout and text.file.name.endswith(".vocab"):  # SentencePiece quotes nothing.
         return replace(layout, dialect=layout.dialect._replace(quotes=False))
     return layout
@@ -159,32 +149,4 @@ def _labels_in(sheet: Arrow) -> Sheet:
 
 def _saved_sheet(checkpoint: Checkpoint, name: str, origin: str) -> Sheet:
     tensor = next((one for one in checkpoint.entries if one.name == name and isinstance(one, Tensor)), None)
-    return _TensorSheet(origin, tensor) if tensor else Records.of(origin, checkpoint.containers[name]())
-
-
-@dataclass
-class _TensorSheet(Sheet):
-    origin: str
-    tensor: Tensor
-
-    @cached_property
-    def columns(self) -> Sequence[Column]:
-        dtype, shape = self.tensor.dtype, self.tensor.shape
-        if self.tensor.refusal:
-            raise CheckpointError(f"{self.origin} cannot give ids, as {self.tensor.refusal}")
-        if dtype.kind not in "iufO" or not shape or shape[1:] not in ((), (1,)):
-            raise CheckpointError(
-                f"{self.origin} is {name_of(dtype)} of shape {list(shape)}, but ids are a list of integers or strings"
-            )
-        first: list[Any] = next((block.cells[0][:SAMPLE_ROWS].to_pylist() for block in self.blocks([])), [])
-        if dtype.hasobject:
-            return [Column(0, "A", "text", [cell.decode(errors="replace") for cell in first], True, "string")]
-        return [Column(0, "A", "float" if dtype.kind == "f" else "integer", list(map(str, first)), True, dtype=dtype)]
-
-    def blocks(self, keys: Sequence[Column], values: Sequence[Column] = ()) -> Iterator[Block]:
-        for (row, *_), ids in (block for stream in self.tensor.streams for block in stream.read()):
-            cells = pa.array(ids.reshape(-1), pa.large_binary() if ids.dtype.hasobject else None)
-            yield Block([cells], partial(self._at, row), row)
-
-    def _at(self, first: int, row: int) -> str:
-        return f"{self.origin}, item {first + row + 1}"
+    return TensorSheet(origin, tensor) if tensor else Records.of(origin, checkpoint.containers[name]())

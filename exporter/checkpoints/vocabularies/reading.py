@@ -1,7 +1,5 @@
 """One way to take ids and their rows from a sheet, and which of several fits a matrix."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +10,8 @@ import numpy as np
 
 from kvexport.checkpoints.checkpoint import Tensor
 from kvexport.checkpoints.columns.keys import Survey, Where, as_keys
-from kvexport.checkpoints.columns.sheet import Column, Sheet
+from kvexport.checkpoints.columns.records import TensorSheet
+from kvexport.checkpoints.columns.sheet import Column, Sheet, cell_text
 from kvexport.checkpoints.columns.text import quoted
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.vocabularies.ids import IdRows, Ids, Vocabulary
@@ -66,12 +65,13 @@ class Reading:
     def blocks(self) -> Iterator[tuple[Any, Array, Where]]:
         """The ids' cells, and their rows."""
         row = 0
-        for (ids, *rows), where, start in self.sheet.blocks([self.ids, self.rows] if self.rows else [self.ids]):
-            row = row if start is None else start
-            if len(ids):
-                in_order = np.arange(row, row + len(ids), dtype=np.int64) + self.first_row
-                yield ids, _row_numbers(rows[0], where) if rows else in_order, where
-                row += len(ids)
+        for block in self.sheet.blocks([self.ids, self.rows] if self.rows else [self.ids]):
+            # A tensor's blocks may come in any order.
+            row = block.numbers[0] - 1 if isinstance(self.sheet, TensorSheet) and block.numbers else row
+            if count := len(block.numbers):
+                in_order = np.arange(row, row + count, dtype=np.int64) + self.first_row
+                yield block.cells[0], _row_numbers(block.cells[1], block.where) if self.rows else in_order, block.where
+                row += count
 
     @cached_property
     def extent(self) -> Extent:
@@ -81,8 +81,8 @@ class Reading:
                 found.survey.see(ids, where)
                 first = found.length if found.count else rows[0]
                 found.ascends &= np.array_equal(rows, np.arange(first, first + len(rows)))
-                found.is_identity = found.is_identity and list(map(_shown, ids.to_pylist())) == list(map(str, rows))
-                low, high = ((int(rows[at]), _shown(ids[at].as_py())) for at in (rows.argmin(), rows.argmax()))
+                found.is_identity = found.is_identity and list(map(cell_text, ids.to_pylist())) == list(map(str, rows))
+                low, high = ((int(rows[at]), cell_text(ids[at].as_py())) for at in (rows.argmin(), rows.argmax()))
                 found.count, found.low, found.high = found.count + len(rows), min(found.low, low), max(found.high, high)
                 if found.count > self.limit:
                     break
@@ -176,7 +176,3 @@ def _row_numbers(cells: Any, where: Where) -> Array:
             f"{str(error).partition(';')[0]}, so it is not a row number. Name the column that holds the rows, as "
             "FILE:COLUMN:ROW_COLUMN, or go by the order of the file with FILE:COLUMN:-"
         ) from error
-
-
-def _shown(key: str | bytes | float) -> str:
-    return key.decode(errors="replace") if isinstance(key, bytes) else str(key)

@@ -1,7 +1,5 @@
 """What the SOURCE of --keys names: something in the checkpoint, or a file."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,6 +7,7 @@ from typing import NamedTuple
 
 from kvexport.checkpoints.checkpoint import BLOCK_BYTES, Checkpoint, Tensor
 from kvexport.checkpoints.files import URL, Location
+from kvexport.checkpoints.options import GivenIds
 from kvexport.errors import CheckpointError
 from kvexport.wrappers import unwrapped
 
@@ -28,6 +27,9 @@ class Saved(NamedTuple):
 
     name: str
     selector: str | None = None
+
+
+IdSource = IdFile | Saved | GivenIds
 
 
 def saved_in(checkpoint: Checkpoint, source: str) -> Saved | None:

@@ -1,27 +1,19 @@
 """The key maps that the user states, with --keys and its companions, laid over those that a checkpoint records."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
 from kvexport.checkpoints.checkpoint import Checkpoint, SavedKeyMap, Table, Tensor
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import GivenIds, ReadOptions
-from kvexport.checkpoints.vocabularies.sources import IdFile, Saved, differ, directory_of, files_named, saved_in
+from kvexport.checkpoints.vocabularies.sources import IdFile, IdSource, differ, directory_of, files_named, saved_in
 from kvexport.errors import CheckpointError, OptionError
 from kvexport.findings import Finding, hold, note, to_paste
 from kvexport.format.fallbacks import FixedRow
 from kvexport.rules import Rule, RuleSpec, matches, parse_rules, rule_for
 
-if TYPE_CHECKING:
-    from kvexport.checkpoints.vocabularies.reading import Reading
-
 _MOST_PADDING = 1024  # Rows by which a model rounds its vocabulary up, or else a twentieth of them.
-
-IdSource = IdFile | Saved | GivenIds
 
 
 def stated_files(options: ReadOptions, source: Location) -> list[Location]:
@@ -39,14 +31,7 @@ def apply_keys(checkpoint: Checkpoint, sources: Sequence[Location], options: Rea
     from kvexport.checkpoints.columns.keys import stated_key_type  # Late, as these need pyarrow.
     from kvexport.checkpoints.vocabularies import opening, reading
 
-    @cache
-    def readings_of(source: IdSource, height: int) -> list[Reading]:
-        if isinstance(source, IdFile):
-            return opening.readings_of_file(source, options.encoding, height)
-        if isinstance(source, Saved):
-            return opening.readings_of_saved(checkpoint, source, height)
-        return opening.readings_of_given(source, height)
-
+    readings_of = cache(lambda source, height: opening.readings_of(source, checkpoint, options.encoding, height))
     homes = list(dict.fromkeys(map(directory_of, sources)))
     targets = _targets(checkpoint, rules)
     first_rows = _row_rules(options.first_row, "--first-row", [(n, m.name, m.short_name) for n, m, _ in targets])
@@ -63,10 +48,10 @@ def apply_keys(checkpoint: Checkpoint, sources: Sequence[Location], options: Rea
         if isinstance(source, IdFile):
             checkpoint.id_files = list(dict.fromkeys([*checkpoint.id_files, *source.files(), *ids.added_from]))
             checkpoint.findings += [doubt._replace(entry=matrix.name) for doubt in ids.sheet.doubts()]
-        checkpoint.findings += [_padding(ids, matrix)] if ids.is_padded and ids.length < matrix.shape[0] else []
-        origin = _origin(source)
+        if ids.is_padded and ids.length < matrix.shape[0]:
+            checkpoint.findings.append(_padding(ids.sheet.origin, ids.length, matrix))
         table, fallback = vocabularies[identity], None if ids.unknown_row is None else FixedRow(ids.unknown_row)
-        stated.append(SavedKeyMap(name, matrix.name, table, fallback, table.key_type, origin))
+        stated.append(SavedKeyMap(name, matrix.name, table, fallback, table.key_type, _origin(source)))
     taken = {key_map.name for key_map in stated}
     kept = [key_map for key_map in checkpoint.key_maps if not taken & {key_map.name, key_map.matrix}]
     checkpoint.key_maps = [*kept, *stated]
@@ -156,7 +141,7 @@ def _origin(source: IdSource) -> str:
     """An erasure finds by this the tensor that lists the ids."""
     if isinstance(source, IdFile):
         return ":".join(filter(None, (source.location.name, source.selector)))
-    return source.name if isinstance(source, Saved) else "Python"
+    return "Python" if isinstance(source, GivenIds) else source.name
 
 
 def _flag(name: str, text: str, source: IdSource, selector: str) -> str:
@@ -166,9 +151,9 @@ def _flag(name: str, text: str, source: IdSource, selector: str) -> str:
     return to_paste("--keys", f"{name}={place}:{selector}")
 
 
-def _padding(ids: Reading, matrix: Tensor) -> Finding:
+def _padding(origin: str, tokens: int, matrix: Tensor) -> Finding:
     height = matrix.shape[0]
-    text = f"{ids.sheet.origin} has tokens for {ids.length} of the {height} rows of {matrix.name!r}"
-    if height - ids.length <= max(_MOST_PADDING, height // 20):
+    text = f"{origin} has tokens for {tokens} of the {height} rows of {matrix.name!r}"
+    if height - tokens <= max(_MOST_PADDING, height // 20):
         return note(f"{text}, which is how many models pad their matrix", matrix.name)
     return hold(f"{text}, so it seems to be another model's. If it is this one's, promote the version", matrix.name)

@@ -1,7 +1,5 @@
 """The files in which tokenizers keep their tokens. They know more than a plain list: added and unknown tokens."""
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +14,7 @@ from kvexport.errors import CheckpointError
 
 MAX_CHARACTERS = 128 << 20
 _TOKENIZER = re.compile(r'"added_tokens"\s*:\s*\[|"model"\s*:\s*\{')
+_ADDED = "added_tokens.json"
 _BERT_TOKENS = ("[UNK]", "[CLS]", "[SEP]")
 _FAIRSEQ_FILE = re.compile(r"dict(\.[\w-]+)*\.txt")
 _FAIRSEQ_TOKENS = {"<s>": 0, "<pad>": 1, "</s>": 2, "<unk>": 3}
@@ -40,7 +39,7 @@ class _Tokenizer(msgspec.Struct):
 def tokenizer_in(text: TextFile) -> Reading | None:
     """Hugging Face's tokenizer.json, or BERT's vocab.txt."""
     if text.file.name == "vocab.txt" and all(token in text.sample for token in _BERT_TOKENS):
-        lines = Lines(text, blanks=1)
+        lines = Lines(text, "between")
         return Reading(lines, lines.columns[0], is_padded=True, unknown_row=text.sample.index("[UNK]"))
     if _TOKENIZER.search(text.head):
         with suppress(msgspec.DecodeError):
@@ -58,12 +57,8 @@ def with_added_tokens(text: TextFile, readings: list[Reading]) -> list[Reading]:
     """Those that Hugging Face saves beside a vocabulary, or that fairseq puts before its dictionary."""
     if _FAIRSEQ_FILE.fullmatch(text.file.name):
         lists = [one for one in readings if not one.rows and len(one.sheet.columns) == 2 and one.ids.position == 0]
-        special = {"first_row": 4, "added": _FAIRSEQ_TOKENS, "unknown_row": 3, "trust": "stated"}
-        return [replace(one, **special) for one in lists] + readings  # type: ignore[arg-type]
-    if (
-        text.file.name not in ("vocab.json", "vocab.txt")
-        or not (file := text.file.parent / "added_tokens.json").is_file()
-    ):
+        return [replace(r, first_row=4, added=_FAIRSEQ_TOKENS, unknown_row=3, trust="stated") for r in lists] + readings
+    if text.file.name not in ("vocab.json", "vocab.txt") or not (file := text.file.parent / _ADDED).is_file():
         return readings
     try:
         added = msgspec.json.decode(_whole(TextFile(file)), type=dict[str, int])

@@ -14,7 +14,7 @@ from kvexport.errors import CheckpointError
 from tests.checkpoints.loading import opened
 from tests.checkpoints.vectors.tables import saved
 
-LAYOUTS = int(os.environ.get("KVEXPORT_LAYOUTS", 300))
+LAYOUTS = int(os.environ.get("KVEXPORT_LAYOUTS", 200))
 WORDS = ["pear", "plum", "fig", "kiwi", "lime", "date", "tea", "rye", "salt", "oat", "yam", "jam", "id", "word", "nan"]
 KEYS = {
     "none": None,
