@@ -1,40 +1,33 @@
-"""Compressed files, known by their first bytes and opened through fsspec."""
+"""Compressed files, known by their first bytes."""
 
+import bz2
+import gzip
 import io
+import lzma
+import re
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from kvexport.checkpoints.files import Location
-from kvexport.checkpoints.spans import ZIP_MAGIC, member_names
+from kvexport.checkpoints.spans import member_names
 from kvexport.errors import CheckpointError
 
 SUFFIXES = (".gz", ".bz2", ".xz", ".lzma", ".zst", ".zstd", ".lz4", ".zip")
-_SIGNATURES = {
-    "gzip": (b"\x1f\x8b",),
-    "bz2": tuple(b"BZh%d%b" % (level, block) for level in range(1, 10) for block in (b"1AY&SY", b"\x17rE8P\x90")),
-    "xz": (b"\xfd7zXZ\0",),
-    "lzma": (b"]\0\0",),
-    "zstd": (b"\x28\xb5\x2f\xfd",),
-    "lz4": (b"\x04\x22\x4d\x18",),
-    "zip": (ZIP_MAGIC,),
-}
+_SIGNATURE = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\0|]\0\0)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd)|(?P<lz4>\x04\x22\x4d\x18)|(?P<zip>PK\x03\x04)"
+)
 
 
 def compression_of(file: Location) -> str | None:
-    """By fsspec's name for it."""
-    head = file.head(10)
-    return next((name for name, signatures in _SIGNATURES.items() if head.startswith(signatures)), None)
+    return found.lastgroup if (found := _SIGNATURE.match(file.head(10))) else None
 
 
 def why_unopenable(file: Location) -> str | None:
     """Follows the file's name."""
-    if compression := compression_of(file):
-        import fsspec  # Late, so that local files that are not compressed do not pay for it.
-
-        if compression not in fsspec.available_compressions():
-            return f"is compressed with {compression}; run: pip install 'kvexport[compression]'"
-    if compression == "zip" and len(members := _members(file)) != 1:
+    if compression_of(file) == "zip" and len(members := _members(file)) != 1:
         return f"is a zip archive of {len(members)} files, such as {members[:4]}; unzip it and pass one"
     return None
 
@@ -44,20 +37,13 @@ def open_decompressed(file: Location) -> Iterator[BinaryIO]:
     if reason := why_unopenable(file):
         raise CheckpointError(f"{file} {reason}")
     with file.open() as raw:
-        if not (compression := compression_of(file)):
-            yield raw
-            return
-        from fsspec.compression import compr
-
+        compression = compression_of(file)
         try:
-            member = {"filename": _members(file)[0]} if compression == "zip" else {}
-            yield io.BufferedReader(compr[compression](raw, mode="rb", **member))
-        except CheckpointError:
-            raise
+            yield io.BufferedReader(_content(file, raw, compression)) if compression else raw
         except Exception as error:  # Each decompressor has errors of its own.
-            raise CheckpointError(
-                f"{file}: its {compression} data is truncated or damaged ({error}); copy it again"
-            ) from error
+            if isinstance(error, CheckpointError) or not compression:
+                raise
+            raise CheckpointError(f"{file}: its {compression} data is truncated or damaged; copy it again") from error
 
 
 def decompressed_head(file: Location, size: int) -> bytes:
@@ -66,6 +52,16 @@ def decompressed_head(file: Location, size: int) -> bytes:
         return b""
     with open_decompressed(file) as data:
         return data.read(size)
+
+
+def _content(file: Location, raw: BinaryIO, compression: str) -> Any:
+    if compression in ("zstd", "lz4"):
+        import pyarrow as pa
+
+        return pa.CompressedInputStream(raw, compression)
+    if compression == "zip":
+        return zipfile.ZipFile(raw).open(_members(file)[0])
+    return gzip.open(raw) if compression == "gzip" else bz2.open(raw) if compression == "bzip2" else lzma.open(raw)
 
 
 def _members(file: Location) -> list[str]:

@@ -1,6 +1,6 @@
 import fsspec
+import pyarrow as pa
 import pytest
-from fsspec.compression import compr
 
 from tests.checkpoints.loading import assert_refused, opened
 from tests.checkpoints.vectors.tables import rows_of
@@ -12,8 +12,9 @@ FORMS = {"csv": "{},{},{}\n", "txt": "{} {} {}\n", "jsonl": '{{"word": "{}", "ve
 
 def compressed(directory, form, suffix):
     path = directory / f"words.{form}.{suffix}"
-    with fsspec.open(path, "wt", compression="infer") as file:
-        file.writelines(FORMS[form].format(word.decode(), *vector) for word, vector in ROWS)
+    stream = pa.output_stream(path) if suffix in ("zst", "lz4") else fsspec.open(path, "wb", compression="infer")
+    with stream as file:
+        file.write("".join(FORMS[form].format(word.decode(), *vector) for word, vector in ROWS).encode())
     return path
 
 
@@ -30,9 +31,3 @@ def test_a_truncated_file_is_refused(tmp_path, suffix):
     path = compressed(tmp_path, "csv", suffix)
     path.write_bytes(path.read_bytes()[:-3])
     assert_refused(path, "truncated or damaged")
-
-
-def test_a_missing_decompressor_is_named(tmp_path, monkeypatch):
-    path = compressed(tmp_path, "csv", "zst")
-    monkeypatch.delitem(compr, "zstd")
-    assert_refused(path, r"zstd; run: pip install 'kvexport\[compression\]'")
