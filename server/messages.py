@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
+from kvexport.dtypes import KeyType
 from kvexport.snapshots.info import TableInfo, TensorInfo
 from kvexport.snapshots.pooling import Combiner
 from kvexport.snapshots.queries import Ask, OnMissing
@@ -12,14 +13,18 @@ from kvexport.versions.history import VersionInfo
 ReplyDtype = Literal["float32", "float16"]
 
 _KEY = {"type": ["integer", "string"]}
+_KEYS = {"type": ["array", "null"], "items": {"anyOf": [_KEY, {"type": "array", "items": _KEY}]}}
 # The snapshot checks the keys, since it knows the table's key type and names the one that does not fit.
 KeysOrBags = Annotated[
     Any,
     Meta(
         description="Keys, or with a combiner and no offsets, bags of keys. An integer may be a decimal string. "
         "In msgpack, a list of integers may be raw little-endian 64-bit values.",
-        extra_json_schema={"type": "array", "items": {"anyOf": [_KEY, {"type": "array", "items": _KEY}]}},
+        extra_json_schema=_KEYS,
     ),
+]
+Excluded = Annotated[
+    Any, Meta(description="Keys that `top` leaves out, or a list of them for each query.", extra_json_schema=_KEYS)
 ]
 _NUMBER = {"type": "number"}
 _NUMBERS = {"type": "array", "items": _NUMBER}
@@ -40,9 +45,9 @@ Weights = Annotated[
 Partner = Annotated[
     Any,
     Meta(
-        description="A vector, or another entry's name, to score the rows against. In msgpack, a vector may be raw "
-        "little-endian float32 values.",
-        extra_json_schema={"type": ["array", "string", "null"], "items": _NUMBER},
+        description="A vector, or another entry's name, to score the rows against. With `top`, also a list of "
+        "vectors. In msgpack, a vector may be raw little-endian float32 values.",
+        extra_json_schema={"type": ["array", "string", "null"], "items": {"anyOf": [_NUMBER, _NUMBERS]}},
     ),
 ]
 Values = Annotated[Any, Meta(description="Nested lists, with null for NaN and infinity. In msgpack, raw bytes.")]
@@ -59,7 +64,7 @@ Found = Annotated[
 class TableQuery(Ask, forbid_unknown_fields=True, omit_defaults=True):
     """An entry of a lookup. Its name is that of its table, unless `table` gives that."""
 
-    keys: KeysOrBags
+    keys: KeysOrBags = None
     table: str | None = None
     offsets: Offsets = None
     combiner: Combiner | None = None
@@ -69,6 +74,10 @@ class TableQuery(Ask, forbid_unknown_fields=True, omit_defaults=True):
     dot: Partner = None
     cosine: Partner = None
     by_row: Annotated[bool, Meta(description="The keys are row numbers, although the matrix has ids.")] = False
+    top: Annotated[int | None, Meta(description="Give so many best keys by `dot` or `cosine`, among any `keys`.")] = (
+        None
+    )
+    exclude: Excluded = None
 
 
 class LookupRequest(Struct, forbid_unknown_fields=True):
@@ -89,10 +98,28 @@ class TableRows(Struct):
     found: Found
 
 
+class TableBest(Struct):
+    """The answer to an entry with `top`, best first. `keys` and `scores` both have the `shape`."""
+
+    key_type: KeyType
+    dtype: str
+    shape: tuple[int, ...]
+    keys: Annotated[Any, Meta(description="Nested lists. In msgpack, raw 64-bit integers or a flat list of strings.")]
+    scores: Values
+
+
+SCHEMAS = "#/components/schemas/{name}"
+ENTRY_REPLIES = (TableRows, TableBest)
+# msgspec takes no union of structs without a tag.
+EntryReply = Annotated[
+    Any, Meta(extra_json_schema={"anyOf": [{"$ref": SCHEMAS.format(name=kind.__name__)} for kind in ENTRY_REPLIES]})
+]
+
+
 class LookupReply(Struct):
     model: str
     version: int
-    tables: dict[str, TableRows]
+    tables: dict[str, EntryReply]
 
 
 class TensorReply(Struct):

@@ -27,6 +27,7 @@ class Settings:
     grpc_port: int | None = _setting(None, "Also serve gRPC, on this port.", "N", click.IntRange(0, 65535))
     workers: int = _setting(1, "Server processes.", "N", _COUNT)
     cache_mb: float | None = _setting(None, "Keep this much of the rows in each worker's memory.", "N", _ANY_AMOUNT)
+    search_mb: float = _setting(4096, "The memory that each worker may keep for searches.", "N", _ANY_AMOUNT)
     warm_up: float = _setting(0, "How long a new live version may wait for its rows to load.", "SECONDS", _ANY_AMOUNT)
     arrival_timeout: float = _setting(
         600, "How long a version may stand in for one whose objects are not all there.", "SECONDS", _ANY_AMOUNT
@@ -44,6 +45,10 @@ class Settings:
     max_depth: int = _setting(8, "How deep a body's lists and maps may nest.", "N", click.IntRange(1, 100))
     max_keys: int = _setting(100_000, "The most keys in a request, over all its tables.", "N", _COUNT)
     max_reply_mb: float = _setting(256, "The largest reply.", "N", _AMOUNT)
+    max_top: int = _setting(10_000, "The most keys that a search may ask for.", "N", click.IntRange(1, 10_000))
+    max_search_work: float = _setting(
+        70_000, "Millions of values that a request's searches may score: rows x width x queries.", "N", _AMOUNT
+    )
     max_queue: int = _setting(1024, "Requests that may wait for the store in each worker.", "N", _COUNT)
     queue_timeout: float = _setting(2, "How long a request may wait for its turn.", "SECONDS", _AMOUNT)
     store_timeout: float = _setting(DEFAULT_TIMEOUT, "How long a read from Redis may take.", "SECONDS", _AMOUNT)

@@ -10,7 +10,7 @@ from kvexport.dtypes import Array, dtype_named
 from kvexport.errors import NotFoundError
 from kvexport.keys import Keys
 from kvexport.names import is_name
-from kvexport.server.client.entries import Entry, encode
+from kvexport.server.client.entries import Entry, encode, is_search, uncut
 from kvexport.server.client.exchange import Exchange, Steps, TooLargeError
 from kvexport.server.client.splitting import groups_of, next_portion
 from kvexport.server.messages import (
@@ -20,7 +20,6 @@ from kvexport.server.messages import (
     ModelList,
     ModelReply,
     ReplyDtype,
-    TableRows,
     TensorReply,
     TensorsReply,
     TensorsRequest,
@@ -37,6 +36,12 @@ class VersionedRows(NamedTuple):
         Array  # Its shape is [keys, dim], or [bags, dim] with a combiner. A score takes a vector's place, as [n, 1].
     )
     found: Array  # It has one entry for each key, also with a combiner.
+    version: int
+
+
+class VersionedBest(NamedTuple):
+    keys: Array  # Best first. A batch of queries has a row for each.
+    scores: Array
     version: int
 
 
@@ -74,7 +79,10 @@ class Calls:
                 "by_row": by_row,
             }
         }
-        return (yield from self.lookup_many(model, tables, version=version, missing=missing, dtype=dtype))[table]
+        found: dict[str, VersionedRows] = yield from self.lookup_many(
+            model, tables, version=version, missing=missing, dtype=dtype
+        )
+        return found[table]
 
     def lookup_many(
         self,
@@ -84,8 +92,18 @@ class Calls:
         version: NumberOrLabel = None,
         missing: OnMissing = "zeros",
         dtype: ReplyDtype | None = None,
-    ) -> Steps[dict[str, VersionedRows]]:
-        """Read several tables from one version. The entries are those of `Snapshot.lookup_many`."""
+    ) -> Steps[dict[str, Any]]:
+        """Read several tables from one version. The entries are those of `Snapshot.lookup_many`.
+
+        Each gives `VersionedRows`, or with `top`, `VersionedBest`. A lookup that has a search is never split.
+        """
+        if any(map(is_search, tables.values())):
+            whole = {name: uncut(given) for name, given in tables.items()}
+            reply = yield from self._ask(model, LookupRequest(whole, version, missing, dtype))
+            return {
+                name: _best(one, reply.version) if "scores" in one else _joined([one], reply.version)
+                for name, one in reply.tables.items()
+            }
         entries = {name: Entry(given) for name, given in tables.items()}
         restarts = self._exchange.retries
         while True:
@@ -137,17 +155,20 @@ class Calls:
         path = f"{_model_path(model)}/versions/{_quoted('live' if version is None else str(version))}"
         return (yield from self._exchange.ask(ContentsReply, path))
 
+    def _ask(self, model: str, request: LookupRequest) -> Steps[LookupReply]:
+        return self._exchange.ask(LookupReply, f"{_model_path(model)}/lookup", encode(request))
+
     def _in_portions(
         self, model: str, entries: Mapping[str, Entry], request: LookupRequest
     ) -> Steps[dict[str, VersionedRows]]:
         """The first reply pins `request` to its version."""
-        pieces: dict[str, list[TableRows]] = {name: [] for name in entries}
+        pieces: dict[str, list[dict[str, Any]]] = {name: [] for name in entries}
         starts, max_keys, version = dict.fromkeys(groups_of(entries), 0), self._max_keys, 0
         while starts:
             portion = next_portion(starts, max_keys)
             request.tables = portion.tables
             try:
-                reply = yield from self._exchange.ask(LookupReply, f"{_model_path(model)}/lookup", encode(request))
+                reply = yield from self._ask(model, request)
             except TooLargeError:
                 if portion.items == 1:
                     raise
@@ -161,9 +182,14 @@ class Calls:
         return {name: _joined(rows, version) for name, rows in pieces.items()}
 
 
-def _joined(pieces: list[TableRows], version: int) -> VersionedRows:
-    vectors = np.concatenate([_array(piece.vectors, piece.dtype, piece.shape) for piece in pieces])
-    return VersionedRows(vectors, np.concatenate([np.frombuffer(piece.found, bool) for piece in pieces]), version)
+def _joined(pieces: list[dict[str, Any]], version: int) -> VersionedRows:
+    vectors = np.concatenate([_array(piece["vectors"], piece["dtype"], piece["shape"]) for piece in pieces])
+    return VersionedRows(vectors, np.concatenate([np.frombuffer(piece["found"], bool) for piece in pieces]), version)
+
+
+def _best(reply: dict[str, Any], version: int) -> VersionedBest:
+    keys = _array(reply["keys"], reply["key_type"], reply["shape"]).copy()
+    return VersionedBest(keys, _array(reply["scores"], reply["dtype"], reply["shape"]).copy(), version)
 
 
 def _array(values: Any, dtype: str, shape: tuple[int, ...]) -> Array:

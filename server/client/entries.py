@@ -1,6 +1,6 @@
 """An entry of a client's lookup, from which any run of its keys or bags can be sent."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -18,10 +18,7 @@ class Entry:
     """Its items are its keys, or with a combiner, its bags. Each gives one vector or score."""
 
     def __init__(self, given: Keys | Mapping[str, Any]) -> None:
-        fields = {k: v for k, v in given.items() if v is not None} if isinstance(given, Mapping) else {"keys": given}
-        if "keys" not in fields or fields.keys() - TableQuery.__struct_fields__:
-            raise ValueError(f"an entry needs keys, and can only have {', '.join(TableQuery.__struct_fields__)}")
-        self._whole = whole = TableQuery(**fields)
+        self._whole = whole = _query(given)
         self.partner = next((name for name in (whole.dot, whole.cosine) if isinstance(name, str)), None)
         whole.dot, whole.cosine = _vector(whole.dot, "dot"), _vector(whole.cosine, "cosine")
         if whole.combiner is None:
@@ -51,6 +48,19 @@ class Entry:
         )
 
 
+def is_search(given: Keys | Mapping[str, Any]) -> bool:
+    return isinstance(given, Mapping) and given.get("top") is not None
+
+
+def uncut(given: Keys | Mapping[str, Any]) -> TableQuery:
+    """Give all of an entry, which may be a search."""
+    if not is_search(given):
+        entry = Entry(given)
+        return entry.part(0, entry.count)
+    query = _query(given)
+    return query if query.keys is None else replace(query, keys=_raw_keys(as_sequence(query.keys)))
+
+
 def encode(request: LookupRequest | TensorsRequest) -> bytes:
     try:
         return msgspec.msgpack.encode(request, enc_hook=_plain)
@@ -58,10 +68,19 @@ def encode(request: LookupRequest | TensorsRequest) -> bytes:
         raise ValueError("a key or a version is out of the range of 64-bit integers") from None
 
 
+def _query(given: Keys | Mapping[str, Any]) -> TableQuery:
+    fields = {k: v for k, v in given.items() if v is not None} if isinstance(given, Mapping) else {"keys": given}
+    if not fields.keys() & {"keys", "top"} or fields.keys() - TableQuery.__struct_fields__:
+        raise ValueError(f"an entry needs keys or top, and can only have {', '.join(TableQuery.__struct_fields__)}")
+    return TableQuery(**fields)
+
+
 def _plain(value: Any) -> Any:
-    if not hasattr(value, "tolist"):
-        raise ValueError(f"{value!r:.80} is neither an integer nor a string")
-    return value.tolist()
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Iterable):
+        return list(value)
+    raise ValueError(f"{value!r:.80} is neither an integer nor a string")
 
 
 def _raw_keys(keys: Array | list[Any]) -> Any:

@@ -15,7 +15,7 @@ from kvexport.server.access import Access
 from kvexport.server.http import console, probes, routing, v1, v2
 from kvexport.server.http.failures import Failure
 from kvexport.server.http.gateway import PUBLIC, Gateway
-from kvexport.server.messages import Error
+from kvexport.server.messages import SCHEMAS, Error
 from kvexport.server.service import metrics
 from kvexport.server.service.service import Service
 from kvexport.server.settings import Settings
@@ -49,7 +49,7 @@ def create_app(settings: Settings, access: Access, all_metrics: metrics.Gather) 
 
 def _openapi(app: FastAPI, needs_key: bool) -> dict[str, Any]:
     document = get_openapi(title=app.title, version=__version__, routes=app.routes)
-    _, schemas = msgspec.json.schema_components(routing.documented_types, ref_template=routing.SCHEMAS)
+    _, schemas = msgspec.json.schema_components(routing.documented_types, ref_template=SCHEMAS)
     document["components"] = {"schemas": dict(sorted(schemas.items()))}
     if needs_key:
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

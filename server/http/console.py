@@ -10,11 +10,14 @@ from fastapi import APIRouter, HTTPException, Response
 
 from kvexport.dtypes import Array, is_float
 from kvexport.errors import NotFoundError, StoreError
+from kvexport.search.ranking import Best
 from kvexport.server.http import bodies
 from kvexport.server.http.encodings import JSON, document, spelled, standard_dtype
 from kvexport.server.http.routing import Posted, Served
+from kvexport.server.http.v1 import entry_reply
 from kvexport.server.messages import LookupRequest
 from kvexport.server.service.lookups import Answer
+from kvexport.snapshots.queries import Rows
 
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _OWN = {file.name: file for file in Path(__file__).with_name("static").iterdir() if file.suffix in _MEDIA_TYPES}
@@ -69,18 +72,22 @@ async def exact_lookup(model: str, posted: Posted, service: Served) -> Response:
     """A lookup whose reply also says what each null in the vectors stands for."""
 
     def encode(answer: Answer) -> Response:
-        tables = {
-            name: {
-                "vectors": spelled(_as_printed(vectors), JSON),
-                "found": spelled(found, JSON),
-                "nulls": _not_finite(vectors),
-            }
-            for name, (vectors, found) in answer.tables.items()
-        }
+        tables = {name: _exact(result) for name, result in answer.tables.items()}
         return document({"version": answer.version, "tables": tables})
 
     request = await bodies.parse(posted, service, partial(bodies.decode, LookupRequest, JSON, service.settings))
     return await service.lookup(model, request, encode, as_text=True)
+
+
+def _exact(result: Rows | Best) -> object:
+    if isinstance(result, Best):
+        return entry_reply(result, JSON)
+    vectors, found = result
+    return {
+        "vectors": spelled(_as_printed(vectors), JSON),
+        "found": spelled(found, JSON),
+        "nulls": _not_finite(vectors),
+    }
 
 
 def _as_printed(vectors: Array) -> Array:

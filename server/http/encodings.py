@@ -117,7 +117,9 @@ def standard_dtype(dtype: DType) -> DType:
     return np.dtype(np.float32 if is_float(dtype) else np.int8)
 
 
-def _text(value: bytes) -> str | dict[str, str]:
+def _text(value: str | bytes) -> str | dict[str, str]:
+    if isinstance(value, str):
+        return value
     try:
         return value.decode()
     except UnicodeDecodeError:

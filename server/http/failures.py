@@ -5,7 +5,13 @@ import json
 from kvexport.errors import NotFoundError, RequestError, StoreError
 from kvexport.server.access import ForeignHostError, UnauthorizedError
 from kvexport.server.http.encodings import JSON, Reply
-from kvexport.server.service.errors import NotReadyError, OverloadedError, ReplyTooLargeError, TooManyKeysError
+from kvexport.server.service.errors import (
+    NotReadyError,
+    OverloadedError,
+    ReplyTooLargeError,
+    SearchTooLargeError,
+    TooManyKeysError,
+)
 
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 _STATUSES = (
@@ -13,6 +19,7 @@ _STATUSES = (
     (ForeignHostError, 403, "host_not_allowed"),
     (TooManyKeysError, 413, "too_many_keys"),
     (ReplyTooLargeError, 413, "reply_too_large"),
+    (SearchTooLargeError, 413, "search_too_large"),
     (RequestError, 422, "invalid_request"),
     (StoreError, 503, "store_unavailable"),
     (OverloadedError, 503, "overloaded"),

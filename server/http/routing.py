@@ -8,11 +8,10 @@ from fastapi import Depends, Request
 from kvexport.errors import RequestError
 from kvexport.server.http.bodies import Received
 from kvexport.server.http.encodings import JSON, NPY
+from kvexport.server.messages import ENTRY_REPLIES, SCHEMAS
 from kvexport.server.service.service import Service
 
-SCHEMAS = "#/components/schemas/{name}"
-
-documented_types: set[type] = set()
+documented_types: set[type] = set(ENTRY_REPLIES)
 
 
 async def _service(request: Request) -> Service:

@@ -8,8 +8,9 @@ from urllib.parse import parse_qs
 
 from fastapi import APIRouter, Query, Request, Response
 
-from kvexport.dtypes import Array
+from kvexport.dtypes import Array, key_type_of
 from kvexport.errors import RequestError
+from kvexport.search.ranking import Best
 from kvexport.server import messages
 from kvexport.server.http import bodies
 from kvexport.server.http.encodings import JSON, MSGPACK, NPY, Reply, choose, document, dtype_name, npy, spelled
@@ -17,7 +18,7 @@ from kvexport.server.http.routing import Posted, Served, documented
 from kvexport.server.service.lookups import Answer
 from kvexport.server.service.service import Service
 from kvexport.server.service.tensors import read_tensors
-from kvexport.snapshots.queries import OnMissing
+from kvexport.snapshots.queries import OnMissing, Rows
 
 LOOKUP_ROUTE = "/v1/models/{model}/lookup"
 
@@ -127,14 +128,19 @@ async def get_tensors(model: str, posted: Posted, service: Served) -> Response:
     return await read_tensors(service, model, request, encode, as_text=wanted == JSON)
 
 
+def entry_reply(result: Rows | Best, media_type: str) -> messages.TableRows | messages.TableBest:
+    if isinstance(result, Rows):
+        vectors, found = spelled(result.vectors, media_type), spelled(result.found, media_type)
+        return messages.TableRows(dtype_name(result.vectors.dtype), result.vectors.shape, vectors, found)
+    keys, scores = spelled(result.keys, media_type), spelled(result.scores, media_type)
+    return messages.TableBest(
+        key_type_of(result.keys.dtype), dtype_name(result.scores.dtype), result.keys.shape, keys, scores
+    )
+
+
 def _look_up(service: Service, model: str, request: messages.LookupRequest, accept: bytes) -> Awaitable[Reply]:
     def encode(answer: Answer) -> Reply:
-        tables = {
-            name: messages.TableRows(
-                dtype_name(vectors.dtype), vectors.shape, spelled(vectors, wanted), spelled(found, wanted)
-            )
-            for name, (vectors, found) in answer.tables.items()
-        }
+        tables = {name: entry_reply(result, wanted) for name, result in answer.tables.items()}
         return document(messages.LookupReply(answer.model, answer.version, tables), wanted)
 
     wanted = choose(accept)

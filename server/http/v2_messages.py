@@ -20,6 +20,7 @@ from kvexport.server.messages import LookupRequest
 from kvexport.server.service.limits import check_keys
 from kvexport.server.service.lookups import Answer
 from kvexport.server.settings import Settings
+from kvexport.snapshots.queries import Rows
 
 LENGTH_HEADER = "inference-header-content-length"
 FOUND = ".found"
@@ -29,6 +30,8 @@ _OTHERS = {"BOOL": "bool", "FP16": "float16", "FP32": "float32", "FP64": "float6
 _DATATYPES = {name: datatype for datatype, name in (_INTEGERS | _OTHERS | {"BYTES": "string"}).items()}
 _FLOATS = {datatype: _OTHERS[datatype] for datatype in ("FP16", "FP32", "FP64")}
 _SCORES = ("dot", "cosine")
+_KEY_LISTS = ("keys", "exclude")
+_NAMING = ("offsets", "weights", *_SCORES, *_KEY_LISTS)  # These parameters name another input.
 _UNSUPPORTED = ("shared_memory_region", "classification")
 
 Parameters = dict[str, str | int | float | bool]
@@ -45,10 +48,10 @@ class _WithParameters(Struct, kw_only=True):
 
 
 class InferInput(_WithParameters):
-    """The keys of the table of that name, or numbers that another input's parameter names.
+    """The keys of the table of that name, or values that another input's parameter names.
 
-    The parameters may be `table`, `missing`, `dtype`, `combiner` and `by_row`, and `offsets`, `weights`, `dot` and
-    `cosine`, which each name an input.
+    The parameters are the fields of an entry in /v1. `offsets`, `weights`, `dot`, `cosine`, `exclude` and `keys` each
+    name an input. An input with `top` is itself empty.
     """
 
     name: str
@@ -114,19 +117,20 @@ class Inference:
     @staticmethod
     def of(request: InferRequest, parts: Iterable[bytes | None], version: str | None, settings: Settings) -> Inference:
         """`parts` has each input's bytes, or None where the input holds its own data."""
-        arguments = _arguments(request)
-        keyed = [given for given in request.inputs if given.name not in arguments]
-        check_keys(sum(math.prod(max(1, size) for size in given.shape) for given in keyed), settings)
+        numbers, key_lists = _arguments(request)
+        keyed = [given for given in request.inputs if given.name not in numbers | key_lists]
+        of_keys = [given for given in request.inputs if given.name not in numbers]
+        check_keys(sum(math.prod(max(1, size) for size in given.shape) for given in of_keys), settings)
         tensors: list[InferInput | RequestedOutput] = [*request.inputs, *(request.outputs or ())]
         for tensor in tensors:
             if refused := [name for name in _UNSUPPORTED if tensor.parameters.get(name)]:
                 raise RequestError(f"the parameter {refused[0]!r} is not supported")
         values = {
-            given.name: _values(given, raw, is_keys=given.name not in arguments)
+            given.name: _values(given, raw, is_keys=given.name not in numbers)
             for given, raw in zip(request.inputs, list(parts), strict=True)
         }
-        numbers = {name: values[name] for name in arguments}
-        tables = {given.name: _query(given, values[given.name], numbers) for given in keyed}
+        shapes = {given.name: given.shape for given in request.inputs}
+        tables = {given.name: _query(given, values, shapes, numbers) for given in keyed}
         lookup = {"tables": tables, "version": version, **_chosen(request.parameters, "missing", "dtype")}
         return Inference(request, keyed, bodies.convert(lookup, LookupRequest), _binary_outputs(request, keyed))
 
@@ -135,12 +139,14 @@ class Inference:
 
     def reply(self, answer: Answer) -> tuple[InferReply, list[bytes]]:
         """Give the reply, and the bytes of its binary outputs."""
-        arrays = {}
+        arrays: dict[str, Array] = {}
         for given in self.keyed:
-            vectors, found = answer.tables[given.name]
-            leading = [len(vectors)] if "combiner" in given.parameters else given.shape
-            arrays[given.name] = vectors.reshape(*leading, vectors.shape[1])
-            arrays[given.name + FOUND] = found.reshape(given.shape)
+            if isinstance(result := answer.tables[given.name], Rows):
+                leading = [len(result.vectors)] if "combiner" in given.parameters else given.shape
+                result = Rows(
+                    result.vectors.reshape(*leading, result.vectors.shape[1]), result.found.reshape(given.shape)
+                )
+            arrays.update(zip(_output_names(given), result, strict=True))
         parts: list[bytes] = []
         outputs = [
             _output(name, arrays[name], parts if binary else None) for name, binary in self.binary_outputs.items()
@@ -155,23 +161,31 @@ class Inference:
         return Reply.of([*reply.pieces, *parts], "application/octet-stream", headers={LENGTH_HEADER: str(reply.size)})
 
 
-def _arguments(request: InferRequest) -> set[str]:
-    """Give the names of the inputs that hold another's offsets, weights, or vector to score against."""
-    inputs, names = {given.name: given for given in request.inputs}, set()
+def _arguments(request: InferRequest) -> tuple[set[str], set[str]]:
+    """Give the names of the inputs that only serve another: those with numbers, and those with keys."""
+    inputs, numbers, key_lists, partners = {given.name: given for given in request.inputs}, set(), set(), set()
     if len(inputs) < len(request.inputs):
         raise RequestError("two inputs have one name")
     for given in request.inputs:
-        for parameter, name in _chosen(given.parameters, "offsets", "weights", *_SCORES).items():
+        for parameter, name in _chosen(given.parameters, *_NAMING).items():
             if not isinstance(name, str) or name not in inputs or name == given.name:
                 raise RequestError(f"the parameter {parameter!r} must name another input, not {name!r:.200}")
-            if parameter not in _SCORES or inputs[name].datatype in _FLOATS:
-                names.add(name)
-    return names
+            if parameter in _KEY_LISTS:
+                key_lists.add(name)
+            elif parameter in _SCORES and inputs[name].datatype not in _FLOATS:
+                partners.add(name)
+            else:
+                numbers.add(name)
+    return numbers, key_lists - partners  # A history can be searched with, and be excluded too.
+
+
+def _output_names(given: InferInput) -> list[str]:
+    return [given.name + suffix for suffix in ((".keys", ".scores") if "top" in given.parameters else ("", FOUND))]
 
 
 def _binary_outputs(request: InferRequest, keyed: list[InferInput]) -> dict[str, bool]:
     binary = bool(request.parameters.get("binary_data_output"))
-    offered = {given.name + suffix: binary for given in keyed for suffix in ("", FOUND)}
+    offered = {name: binary for given in keyed for name in _output_names(given)}
     if len(offered) != 2 * len(keyed):
         raise RequestError("an input has the name of another's output")
     chosen = {}
@@ -202,10 +216,25 @@ def _binary_parts(request: InferRequest, raw: bytes) -> Iterator[bytes | None]:
         raise RequestError(f"{len(raw) - at} bytes of the body belong to no input")
 
 
-def _query(given: InferInput, keys: Any, numbers: dict[str, Any]) -> dict[str, Any]:
-    query = {"keys": keys, **_chosen(given.parameters, "table", "missing", "dtype", "combiner", "by_row")}
-    for parameter, name in _chosen(given.parameters, "offsets", "weights", *_SCORES).items():
-        query[parameter] = numbers.get(str(name), name)
+def _query(
+    given: InferInput, values: dict[str, Any], shapes: dict[str, list[int]], numbers: set[str]
+) -> dict[str, Any]:
+    query: dict[str, Any] = _chosen(given.parameters, "table", "missing", "dtype", "combiner", "by_row", "top")
+    if "top" not in query and "keys" not in given.parameters:
+        query["keys"] = values[given.name]
+    elif len(values[given.name]) or "top" not in query:  # Otherwise no candidates at all would mean the whole table.
+        raise RequestError(
+            f"to search, the input {given.name!r:.200} needs `top` and the shape [0]; its parameter `keys` may name "
+            "an input of keys to choose among"
+        )
+    for parameter, name in _chosen(given.parameters, *_NAMING).items():
+        flat, shape = values[str(name)], shapes[str(name)]
+        if parameter in _SCORES and name not in numbers:
+            query[parameter] = name
+        elif "top" in query and parameter != "keys" and len(shape) == 2 and len(flat):  # It has a row for each query.
+            query[parameter] = [flat[start : start + shape[1]] for start in range(0, len(flat), shape[1])]
+        else:
+            query[parameter] = flat
     if "combiner" in query and "offsets" not in query:
         if len(given.shape) != 2:
             raise RequestError(
@@ -269,7 +298,8 @@ def _output(name: str, array: Array, binary_parts: list[bytes] | None) -> InferO
     if binary_parts is None:
         return InferOutput(name, datatype, array.shape, data=spelled(array.reshape(-1), JSON))
     if datatype == "BYTES":
-        raw = b"".join(len(text).to_bytes(4, "little") + text for text in array.flat)
+        texts = (text.encode() if isinstance(text, str) else text for text in array.flat)
+        raw = b"".join(len(text).to_bytes(4, "little") + text for text in texts)
     else:
         raw = raw_bytes(
             array if datatype == "BF16" else array.astype(standard_dtype(array.dtype), copy=False)

@@ -11,6 +11,10 @@ class ReplyTooLargeError(RequestError):
     """The reply would be past --max-reply-mb."""
 
 
+class SearchTooLargeError(RequestError):
+    """The request is past --max-top or --max-search-work."""
+
+
 class OverloadedError(Exception):
     def __str__(self) -> str:
         return f"the server is past its capacity: {self.args[0]}. Try again"

@@ -1,14 +1,17 @@
 """The limits that a request is measured against before anything is read."""
 
 import math
+from collections.abc import Iterable
 from functools import cache
 
 from kvexport.dtypes import dtype_named
-from kvexport.server.service.errors import ReplyTooLargeError, TooManyKeysError
+from kvexport.server.service.errors import ReplyTooLargeError, SearchTooLargeError, TooManyKeysError
 from kvexport.server.settings import MIB, Settings
-from kvexport.snapshots.info import TensorInfo
+from kvexport.snapshots.info import TableInfo, TensorInfo
+from kvexport.snapshots.searches import Search
 
 _MAX_ALIASES = 1024  # An entry costs as much as a hundred keys, and only aliases can outnumber a model's tables.
+_RESULT_BYTES, _RESULT_TEXT_BYTES = 16, 40  # A key and its score.
 
 
 def check_aliases(count: int) -> None:
@@ -41,6 +44,25 @@ def check_reply(size: float, settings: Settings) -> None:
         limit = f"the limit is {settings.max_reply_mb:g} (--max-reply-mb)"
         advice = "ask for fewer keys or a slice, or for a binary format"
         raise ReplyTooLargeError(f"the rows would take about {size / MIB:.2f} MiB, and {limit}; {advice}")
+
+
+def check_top(top: int, settings: Settings) -> None:
+    if top > settings.max_top:
+        raise SearchTooLargeError(f"top is {top}, and the limit is {settings.max_top} (--max-top)")
+
+
+def check_searches(searches: Iterable[tuple[Search, TableInfo]], as_text: bool, settings: Settings) -> float:
+    """Give about the room that their results take in a reply."""
+    work = size = 0
+    for search, info in searches:
+        work += search.rows * info.dim * search.queries
+        size += min(search.top, search.rows) * search.queries * (_RESULT_TEXT_BYTES if as_text else _RESULT_BYTES)
+    if work > settings.max_search_work * 1e6:
+        raise SearchTooLargeError(
+            f"the request would score {work / 1e6:,g} million values, and the limit is {settings.max_search_work:,g} "
+            "(--max-search-work); send fewer queries at once, or give keys to choose among"
+        )
+    return size
 
 
 def reply_bytes(info: TensorInfo, values: int, as_text: bool) -> float:

@@ -35,6 +35,7 @@ _cache_hits = Counter("kvexport_cache_hits", "Keys answered from the memory tier
 _cache_misses = Counter("kvexport_cache_misses", "Keys that the memory tier passed to the store.", registry=_own)
 _cache_bytes = Gauge("kvexport_cache_bytes", "Size of the memory tier.", registry=_own)
 _cache_budget = Gauge("kvexport_cache_budget_bytes", "Its limit.", registry=_own)
+_search_bytes = Gauge("kvexport_search_bytes", "Memory that is kept for searches.", registry=_own)
 store_errors = Counter("kvexport_store_errors", "Requests and background reads that the store failed.", registry=_own)
 shed_requests = Counter("kvexport_shed_requests", "Requests refused for want of capacity.", registry=_own)
 shed_connections = Counter("kvexport_shed_connections", "Connections closed to make room for others.", registry=_own)
@@ -115,14 +116,15 @@ def count_keys(model: str, version: int | str | None, asked: Iterable[tuple[str,
             count[1] += found.tobytes().count(0)
 
 
-class CacheMeter:
-    """It copies the running totals of a store's memory tier into the metrics."""
+class MemoryMeter:
+    """It copies the running totals of a store's memory tier and searches into the metrics."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._hits = self._misses = 0
 
     def read(self) -> None:
+        _search_bytes.set(self._store.search_bytes())
         if stats := self._store.cache_stats():
             _cache_hits.inc(stats.hits - self._hits)
             _cache_misses.inc(stats.misses - self._misses)

@@ -46,13 +46,16 @@ class Service:
     def __init__(self, settings: Settings, all_metrics: metrics.Gather) -> None:
         self.settings = settings
         self._all_metrics = all_metrics
-        self._store = open_store(settings.store, cache_mb=settings.cache_mb, timeout=settings.store_timeout)
-        # The queues are separate, so that neither small lookups nor new versions ever queue behind large requests.
+        self._store = open_store(
+            settings.store, cache_mb=settings.cache_mb, search_mb=settings.search_mb, timeout=settings.store_timeout
+        )
+        # The queues are separate, so that neither small lookups nor new versions ever queue behind slow requests.
         self._small = Batches(Queue(16, settings))
         self.large = Queue(4, settings)
+        self._searches = Queue(2, settings)
         self._catalogs = Queue(8, settings)
         self.versions = Versions(self._store, self._catalogs, Queue(8, settings), settings)
-        self._cache_meter = metrics.CacheMeter(self._store)
+        self._memory_meter = metrics.MemoryMeter(self._store)
         self._complained = -math.inf
         self._failed_probes: dict[str, float] = {}
 
@@ -74,8 +77,8 @@ class Service:
 
         async def read(snapshot: Snapshot) -> Encoded:
             lookup = Lookup(snapshot, request, as_text, self.settings)
-            if not lookup.small:
-                return await self.large.run(lambda: encode(lookup.alone()))
+            if lookup.is_search or not lookup.is_small:
+                return await (self._searches if lookup.is_search else self.large).run(lambda: encode(lookup.alone()))
             if self._store.remote or snapshot in self.versions.partly_open:  # The read may stall.
                 return encode(lookup.answer(await self._small.read(lookup)))
             return encode(lookup.alone())
@@ -152,7 +155,7 @@ class Service:
 
     async def _report(self) -> None:
         self.versions.report()
-        self._cache_meter.read()
+        self._memory_meter.read()
 
     async def _repeat(self, chore: Callable[[], Awaitable[object]], seconds: float) -> None:
         while True:

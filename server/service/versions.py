@@ -181,12 +181,14 @@ class Versions:
         return reading.awaiting
 
     async def _hand_over(self, name: VersionName, reading: _Reading) -> None:
-        """Switch to the successor once it is whole and open, and the memory tier has loaded it or has had its time."""
+        """Switch once the successor is whole and searchable, and the memory tier has it or has had its time."""
         try:
             while (successor := reading.successor) and self._readings.get(name) is reading:
                 current = reading.read
                 with suppress(OverloadedError):
                     loaded = await self._open(successor)
+                    with suppress(StoreError):  # Damage fails the searches that meet it.
+                        await self._openings.run(successor.preload_searches)
                     if self._readings.get(name) is reading and self._is_due(reading, successor, loaded):
                         self._switch(name, _Reading(successor, reading.read, reading.used, current))
                         return

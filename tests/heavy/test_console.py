@@ -8,6 +8,7 @@ import signal
 import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlencode
 
 import numpy as np
 import pytest
@@ -157,6 +158,25 @@ def test_versions_tables_and_a_lookup(page, server, store):
     page.wait_for("#rows", "norm")  # The same keys, in the other version.
     assert page.run_curl()["version"] == 4
     page.look_up("1.5", "'1.5' is not an integer")
+
+
+def test_a_keys_nearest_neighbours(page, server, store):
+    def nearest(key):
+        tables = {"user": [key], "best": {"table": "user", "top": 10, "cosine": "user", "exclude": [key]}}
+        return list(map(str, store.snapshot("ranker").lookup_many(tables)["best"].keys))
+
+    page.open(f"{server.url}/#ranker?table=user&keys={LONG_ID},1")
+    page.click("#rows button", "Nearest")
+    page.wait_for(".neighbours", "cosine 0.")
+    assert page.texts(".near") == ["Nearest"]  # The other key is not found.
+    assert page.texts(".neighbours button") == (keys := nearest(LONG_ID))
+    page.click(".neighbours button", keys[0])
+    wait_until(lambda: page.texts(".neighbours button") == nearest(int(keys[0])), "the neighbour's neighbours")
+
+    page.open(f"{server.url}/#search?{urlencode({'table': MARKUP, 'keys': AWKWARD_KEYS[0], 'near': AWKWARD_KEYS[0]})}")
+    page.wait_for(".neighbours", "cosine NaN")
+    assert page.texts(".neighbours button") == AWKWARD_KEYS[1:]
+    assert not page.all("main img") and page.browser.get_log("browser") == []
 
 
 def test_names_and_keys_stay_text(page, server):

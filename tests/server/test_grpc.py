@@ -72,6 +72,19 @@ def test_keys_come_typed_or_raw_and_rows_go_raw(served):
     assert (USERS[0] * 2).tobytes() in call(channel, "ModelInfer", SEVEN + field(2, b"canary"))
 
 
+def test_a_search(served):
+    def parameter(name, value):
+        return field(4, field(1, name) + field(2, value))
+
+    best = field(1, b"best") + field(2, b"BYTES") + field(3, b"\0") + parameter(b"top", b"\x10\x02")
+    best += parameter(b"table", field(3, b"words")) + parameter(b"dot", field(3, b"words"))
+    reply = call(
+        served[1], "ModelInfer", request(b"words", contents=field(8, b"7"), datatype=b"BYTES") + field(5, best)
+    )
+    keys, scores = b"\1\0\0\0" + b"7" + b"\2\0\0\0" + b"\xff\x00", WORDS[[4, 3]] @ WORDS[4]
+    assert b"best.keys" in reply and reply.endswith(field(6, keys) + field(6, scores.tobytes()))
+
+
 def test_only_the_probes_need_no_key_and_all_need_tls(served):
     server, channel = served
     assert call(channel, "ServerLive", metadata=[]) == call(channel, "ServerReady", metadata=[]) == YES

@@ -281,6 +281,8 @@ def test_openapi_shows_the_real_bodies(server):
         "dot",
         "cosine",
         "by_row",
+        "top",
+        "exclude",
     }
     reply = rows(server.http.post(LOOKUP, json=bodies["application/json"]["example"]))
     assert set(reply) == set(schemas["TableRows"]["required"])

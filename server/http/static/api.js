@@ -25,6 +25,11 @@ export function lookupRequest(model, version, table, keys) {
   };
 }
 
+export async function nearest(model, version, table, key, top) {
+  const tables = { key: { table, keys: [key] }, best: { table, top, cosine: "key", exclude: [key] } };
+  return (await call(`console/${modelPath(model)}/lookup`, JSON.stringify({ version, tables }))).tables.best;
+}
+
 // JSON has only null for NaN and infinity, so the reply lists what each one was.
 function withoutNulls({ version, tables }, table) {
   const { vectors, found, nulls } = tables[table];

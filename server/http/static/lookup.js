@@ -3,6 +3,7 @@
 import { choose } from "./address.js";
 import * as api from "./api.js";
 import { $, element, note, problem, vectorBars } from "./draw.js";
+import { neighboursOf } from "./neighbours.js";
 import { versionOptions } from "./versions.js";
 import { exact, rounded } from "./words.js";
 
@@ -42,7 +43,8 @@ export async function drawLookup(model, version, table, view) {
   $("rows").replaceChildren(note("Looking up…"));
   const sides = await Promise.all(requests.map(({ send }) => send().catch((error) => ({ error }))));
   if (mine !== turn) return;
-  drawRows(keys, versions, sides);
+  const neighbours = (key) => neighboursOf(model.name, sides[0].version, table.name, key, view.near === key);
+  drawRows(keys, versions, sides, neighbours);
   const { error, version: answered } = sides[0];
   if (error instanceof api.Unauthorized || error instanceof api.Unavailable) throw error;
   if (answered) entitle(answered);
@@ -50,7 +52,7 @@ export async function drawLookup(model, version, table, view) {
 }
 
 // A side is one version's reply. One that failed does not hide the other.
-function drawRows(keys, versions, sides) {
+function drawRows(keys, versions, sides, neighbours) {
   const names = versions
     .map((asked, index) => sides[index].version ?? asked)
     .map((version) => (typeof version === "number" ? `v${version}` : version));
@@ -67,10 +69,14 @@ function drawRows(keys, versions, sides) {
       element("code", {}, key),
       ...(vectors.length > 1 ? [note(difference(...vectors))] : []),
     );
-    return row(label, ...vectors.map((vector) => (vector ? vectorDetails(vector, largest) : note("not found"))));
+    const drawn = row(label, ...vectors.map((vector) => (vector ? vectorDetails(vector, largest) : note("not found"))));
+    if (!sides[0].found?.[index]) return [drawn];
+    const { button, list } = neighbours(key);
+    label.append(button);
+    return list ? [drawn, list] : [drawn];
   };
   const heads = names.filter((_, index) => !sides[index].error).map((name) => element("strong", {}, name));
-  const rows = [...(sides.length > 1 ? [row(element("div", {}), ...heads)] : []), ...keys.map(keyRow)];
+  const rows = [...(sides.length > 1 ? [row(element("div", {}), ...heads)] : []), ...keys.flatMap(keyRow)];
   $("rows").classList.toggle("compared", answered.length > 1);
   $("rows").replaceChildren(...problems, ...(answered.length ? rows : []));
 }
@@ -107,7 +113,7 @@ async function copy() {
 
 $("lookup").onsubmit = (event) => {
   event.preventDefault();
-  choose({ keys: $("keys").value });
+  choose({ keys: $("keys").value, near: null });
 };
 $("keys").onkeydown = (event) => {
   if (event.key === "Enter" && (!textKeys || event.ctrlKey || event.metaKey)) {

@@ -26,7 +26,7 @@ export function drawTables({ tables, tensors }, version, heldBack, current) {
         id: `table-${name}`,
         label: name,
         current: table === current,
-        onclick: () => table === current || choose({ table: name, keys: null }),
+        onclick: () => table === current || choose({ table: name, keys: null, near: null }),
       },
       [...extras.filter(Boolean), ...flawsOf(table)],
       keysCell(table),
