@@ -169,7 +169,8 @@ def test_a_keys_nearest_neighbours(page, server, store):
     page.click("#rows button", "Nearest")
     page.wait_for(".neighbours", "cosine 0.")
     assert page.texts(".near") == ["Nearest"]  # The other key is not found.
-    assert page.texts(".neighbours button") == (keys := nearest(LONG_ID))
+    keys = nearest(LONG_ID)
+    assert page.texts(".neighbours button") == keys
     page.click(".neighbours button", keys[0])
     wait_until(lambda: page.texts(".neighbours button") == nearest(int(keys[0])), "the neighbour's neighbours")
 

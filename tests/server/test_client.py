@@ -375,9 +375,8 @@ def test_it_imports_no_web_framework_and_no_store_driver():
 def test_the_manuals_examples(server, store):
     root, names = Path(__file__).parents[2], {}
     store.export(root / "examples" / "recommender.npz")
-    for code in re.findall(r"```python\n(.*?)```", (root / "docs/reference/client.md").read_text(), re.DOTALL):
-        exec(code.replace("http://127.0.0.1:8000", server.url), names)
+    section = (root / "docs/reference/http.md").read_text().partition("\n## The Python client")[2]
+    (code,) = re.findall(r"```python\n(.*?)```", section, re.DOTALL)
+    exec(code.replace("http://127.0.0.1:8000", server.url), names)
     assert names["rows"].found.tolist() == [True, True, False]
-    assert names["features"]["item_embedding"].vectors.shape == (2, 16)
-    assert names["scores"]["candidates"].vectors.shape == (3, 1)
-    assert_array_equal(asyncio.run(names["user_vectors"]([7, 42, -1])), names["rows"].vectors)
+    assert names["found"]["best"].keys.shape == (5,)

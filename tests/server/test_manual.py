@@ -19,7 +19,7 @@ RUNNERS = {
     "go": ("example.go", ["go", "run"]),
 }
 
-BLOCKS = re.findall(r"```(\w+)\n(.*?)```", HTTP, re.DOTALL)
+BLOCKS = re.findall(r"```(\w+)\n(.*?)```", HTTP.partition("\n## gRPC")[0], re.DOTALL)
 EXAMPLES = [
     pytest.param(language, code, output, id=language, marks=[pytest.mark.heavy] * (language not in ("sh", "python")))
     for (language, code), (_, output) in zip(BLOCKS[::2], BLOCKS[1::2], strict=True)

@@ -51,8 +51,11 @@ def test_both_clients_give_what_the_snapshot_does(sample_server, sample_url, cas
 def test_in_json(sample_server):
     best = rows(lookup(sample_server, "tags", None, top=2, dot=TWO.tolist(), exclude=["7"]))
     assert best == {
-        "key_type": "int64", "dtype": "float32", "shape": [2, 2],
-        "keys": [[6, 5], [0, 1]], "scores": [[12, 10], [0.5, -0.5]],
+        "key_type": "int64",
+        "dtype": "float32",
+        "shape": [2, 2],
+        "keys": [[6, 5], [0, 1]],
+        "scores": [[12, 10], [0.5, -0.5]],
     }
     assert rows(lookup(sample_server, "words", None, top=2, dot=[1, 1]))["keys"] == ["7", {"b64": "/wA="}]
     assert scrape(sample_server)["kvexport_search_bytes",] > 0
