@@ -22,6 +22,7 @@ from kvexport.core.buffers import Guard
 
 _LEASE_SECONDS = 0.025  # Taking a lease costs as much as a small lookup, so all reads in this time share one.
 _IDLE_ROUNDS = 40
+_COLD_PAGES = 32  # Since the last lease.
 
 
 class MappedFile(Guard):
@@ -33,7 +34,7 @@ class MappedFile(Guard):
         self._descriptor, self._process = os.open(path, os.O_RDONLY), os.getpid()
         self._leasable, self._ever_leased = sys.platform == "linux", False
         self._data: memoryview | None = None
-        self._faults: int | None = None
+        self._usage: resource.struct_rusage | None = None
 
     def data(self) -> memoryview:
         """Its bytes, which may be read only within the context. A page is read from disk when it is asked for."""
@@ -42,7 +43,7 @@ class MappedFile(Guard):
                 mapping = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
             mapping.madvise(mmap.MADV_RANDOM)
             self._data = memoryview(mapping)
-        self._faults = None  # That opening it caused no faults says nothing yet.
+        self._usage = None  # That opening it did not wait for the disk says nothing yet.
         return self._data
 
     def read(self, start: int, size: int) -> bytes:
@@ -54,10 +55,7 @@ class MappedFile(Guard):
             if (size := os.lseek(self._descriptor, 0, os.SEEK_END)) != self.size:
                 raise BadObjectError(f"{self.path} is damaged: it has {size} bytes instead of {self.size}")
             self.admitted = leased
-        # Asking for a lookup's pages in advance takes system calls, so it is done only while reads wait for the disk.
-        before, self._faults = self._faults, resource.getrusage(resource.RUSAGE_SELF).ru_majflt
-        if before is not None:
-            self.cold = before != self._faults
+        self._note_disk_reads()
 
     def end_lease(self) -> None:
         """Later reads must ask again. The lease itself stays while any read is under way."""
@@ -78,6 +76,14 @@ class MappedFile(Guard):
             self.end_lease()
             os.close(self._descriptor)
             self._descriptor, self._data, self._leasable = -1, None, False
+
+    def _note_disk_reads(self) -> None:
+        """Asking for a lookup's pages in advance takes system calls, which pay only while many come from the disk."""
+        before, now = self._usage, resource.getrusage(resource.RUSAGE_SELF)
+        self._usage = now
+        if before:
+            waited, read = now.ru_majflt - before.ru_majflt, (now.ru_inblock - before.ru_inblock) * 512 // mmap.PAGESIZE
+            self.cold = max(waited, read if self.cold else 0) >= _COLD_PAGES
 
     def _lease(self) -> bool:
         try:

@@ -11,16 +11,16 @@ import numpy as np
 
 from kvexport.backends.errors import StoreError
 from kvexport.backends.mapped import MappedFile
+from kvexport.backends.room import fits_in_memory
 
 _HINT_BYTES = 128 << 10  # At one hint Linux reads no more than the disk's read-ahead, and this is its default.
 _TOUCH_BYTES = 16 << 20
 _PATIENCE_SECONDS = 1.0
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def page_in(files: Sequence[Path]) -> None:
     """Into the page cache, from which RocksDB drops what it writes."""
-    if _fits(sum(file.stat().st_size for file in files)):
+    if fits_in_memory(sum(file.stat().st_size for file in files)):
         for file in files:
             _hint(file)
 
@@ -28,7 +28,7 @@ def page_in(files: Sequence[Path]) -> None:
 def warm(files: Collection[MappedFile]) -> None:
     """Into this process's mappings, in the background. Files in the page cache take a moment, which is waited for."""
     fresh = [file for file in files if not file.warmed]
-    if fresh and _fits(sum(file.size for file in files)):
+    if fresh and fits_in_memory(sum(file.size for file in files)):
         for file in fresh:
             file.warmed = True
         thread = threading.Thread(target=_touch_all, args=[fresh], name="kvexport-warm", daemon=True)
@@ -51,13 +51,3 @@ def _hint(file: Path) -> None:
         with file.open("rb") as opened:
             for start in range(0, file.stat().st_size, _HINT_BYTES):
                 os.posix_fadvise(opened.fileno(), start, _HINT_BYTES, os.POSIX_FADV_WILLNEED)
-
-
-def _fits(size: int) -> bool:
-    import psutil
-
-    room: int = psutil.virtual_memory().available
-    for limit in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            room = min(room, int(Path(limit).read_text()))
-    return size <= room // 2

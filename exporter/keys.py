@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from kvexport.core.lookup import plain_integers
 from kvexport.dtypes import Array, KeyType, key_type_of
 from kvexport.errors import RequestError
 
@@ -35,10 +35,8 @@ def as_keys(keys: Keys, key_type: KeyType) -> Array:
         if keys.dtype.kind in "iu" and all(int(end(keys, initial=0)) in _RANGES[key_type] for end in (np.min, np.max)):
             return keys.astype(dtype)
         keys = keys.tolist()
-    if set(map(type, keys)) == {int} and (key_type == "int64" or min(keys) >= 0):
-        with suppress(OverflowError):
-            return np.array(keys, dtype)
-    return np.array([_as_integer(key, key_type) for key in keys], dtype)
+    plain = plain_integers(list(keys), dtype)
+    return np.array([_as_integer(key, key_type) for key in keys], dtype) if plain is None else plain
 
 
 def as_sequence(keys: Keys) -> Array | list[Any]:

@@ -11,6 +11,7 @@ class LayerError(Exception):
 
 
 @cython.final
+@cython.freelist(256)
 cdef class Buffer:
     """Contiguous bytes, which can neither move nor go while this lives."""
 

@@ -2,26 +2,22 @@
 """The lookup: from the keys of a request to its rows.
 
 Each key becomes a probe, and its stack (stacks.pyx) names the one run (runs.pyx) that can hold it. A run in memory
-or in a mapped file answers at once. The probes of any other wait until the caller has fetched their records:
-
-    lookup = Lookup([(table, keys, default), ...])
-    while wanted := lookup.wants():
-        lookup.feed(shelf.fetch(wanted))
-    lookup.results()
+or in a mapped file answers at once. The probes of any other wait until the records of all of them are fetched together.
 """
 
 cimport cython
 from cpython.ref cimport PyObject
-from libc.stdlib cimport free, qsort, realloc
+from cpython.sequence cimport PySequence_Fast_ITEMS
+from libc.stdlib cimport free, malloc, realloc
 from libc.string cimport memcpy, memset
 
 from kvexport.core.buffers cimport (
-    Buffer, Code, Guard, above, buffer_of, code_at, last_not_above, load64, same, scratch, swapped, u8, u64
+    Buffer, Code, Guard, buffer_of, code_at, last_not_above, load64, mix, same, scratch, swapped, u8, u64
 )
 from kvexport.core.runs cimport (
-    MEMORY, ROWS, SLABS, Probe, Target, bucket_of, read_reply, read_slabs, recall, settle, stored_key
+    GROUP, MEMORY, ROWS, SLABS, Probe, Target, bucket_of, read_reply, read_slabs, recall, settle, stored_key
 )
-from kvexport.core.stacks cimport GROUP, Stack
+from kvexport.core.stacks cimport Stack
 from kvexport.core.vectors cimport Decoder
 
 import numpy as np
@@ -39,7 +35,40 @@ cdef enum Step:
 
 cdef u64 GOLDEN = 0x9E3779B97F4A7C15ULL
 cdef u64 NO_ROW = <u64>-1
-cdef object empty = np.empty, BOOL = np.dtype(bool)
+cdef object empty = np.empty, contiguous = np.ascontiguousarray
+cdef object BOOL = np.dtype(bool), INT64 = np.dtype(np.int64)
+
+
+def look_up(queries, fetch):
+    """For each query, its rows with zeros for those that it lacks, and which keys were found.
+
+    A query is a table, an array of keys, and whether unknown keys take the fallback. `fetch` is given segments, each
+    with a bucket and some keys, and gives each key's value or None. An entry whose records fail their checks is asked
+    for the error to raise, by its method `damaged`.
+    """
+    cdef Lookup lookup = Lookup.__new__(Lookup)
+    lookup.prepare(queries)
+    while lookup.step != DONE:
+        lookup.advance()
+        while lookup.waiting.answered < lookup.waiting.count:
+            lookup.feed(fetch(lookup.next_trip()))
+    return lookup.results()
+
+
+def plain_integers(list keys, dtype):
+    """An array of int64 or uint64, or None unless each key is an `int` that fits."""
+    array = empty(len(keys), dtype)
+    cdef Buffer out = buffer_of(array)
+    cdef bint is_signed = dtype.kind == "i"
+    cdef size_t at
+    try:
+        for at in range(out.size // 8):
+            if type(key := keys[at]) is not int:
+                return None
+            (<u64*>out.data)[at] = <u64><long long>key if is_signed else <u64>key
+    except OverflowError:
+        return None
+    return array
 
 
 @cython.final
@@ -71,7 +100,8 @@ cdef class Table:
         if decoder is not None and decoder.width != width or keyed is None and matrix is None:
             raise ValueError("the table needs rows, and a decoder of their width")
         self.row_bytes = width * self.dtype.itemsize if decoder is None else decoder.row_bytes
-        self.hidden, self.keyed, self.vocabulary, self.fallback, self.matrix = hidden, keyed, vocabulary, fallback, matrix
+        self.hidden, self.keyed, self.matrix = hidden, keyed, matrix
+        self.vocabulary, self.fallback = vocabulary, fallback
         self.rows, self.group, self.records = rows, group, (rows + group - 1) // group
         self.scatter, self.blank = 1 if by_code else GOLDEN, buffer_of(blank)
 
@@ -84,11 +114,14 @@ cdef class Table:
 cdef struct Waiting:  # The probes whose records have to be fetched.
     Probe* probes
     size_t count, room
-    size_t answered, asked  # The caller is fetching for those between.
+    size_t answered, asked  # Those between are being fetched.
     bint exhausted  # There was no memory for more.
 
 
 @cython.final
+@cython.internal
+@cython.no_gc
+@cython.freelist(64)
 cdef class Read:
     """One table's part of a lookup."""
 
@@ -109,26 +142,27 @@ cdef class Read:
         memset(self.marks.data, 0, self.count)
         if not self.count:
             return 0
-        if keys.dtype.hasobject:
+        dtype = keys.dtype
+        if dtype is not INT64 and dtype.hasobject:
             self.given = buffer_of(b"".join([xxh3_128_digest(key) for key in keys.tolist()]))
         else:
-            self.given = buffer_of(keys if keys.flags.c_contiguous else keys.copy())
+            self.given = buffer_of(contiguous(keys))
         self.code_bytes = self.given.size // self.count
         if self.code_bytes not in (8, 16):
             raise ValueError("keys are 64-bit integers, codes or bytes")
         if table.hidden is not None:
-            self.hidden = buffer_of(np.ascontiguousarray(table.hidden(keys), BOOL).reshape(self.count))
+            self.hidden = buffer_of(contiguous(table.hidden(keys), BOOL).reshape(self.count))
         if table.keyed is not None:
             self.keyed = stack_of(table.keyed, self.code_bytes, table.row_bytes)
-            self.keyed_target = Target(self.stored.data, self.marks.data, table.row_bytes, 1, NULL, 0, 0, NULL)
+            self.keyed_target = target_of(self.stored.data, self.marks.data, table.row_bytes, 1)
         if table.vocabulary is not None or table.fallback is not None:
             self.numbers = scratch(9 * self.count)  # After the numbers, which of them the vocabulary has.
-            self.vocabulary_target = Target(self.numbers.data, self.numbers.data + 8 * self.count, 8, 1, NULL, 0, 0, NULL)
+            self.vocabulary_target = target_of(self.numbers.data, self.numbers.data + 8 * self.count, 8, 1)
         if table.vocabulary is not None:
             self.vocabulary = stack_of(table.vocabulary, self.code_bytes, 8)
         if table.matrix is not None:
             self.matrix = stack_of(table.matrix, 8, table.row_bytes * table.group)
-            self.matrix_target = Target(self.stored.data, NULL, table.row_bytes, table.group, NULL, 0, 0, NULL)
+            self.matrix_target = target_of(self.stored.data, NULL, table.row_bytes, table.group)
             if table.group > 1:
                 self.checked = scratch(table.records)
                 self.matrix_target.checked = self.checked.data
@@ -222,7 +256,7 @@ cdef class Read:
         if not unknown:
             return 0
         rows = self.table.fallback(self.keys if <size_t>len(unknown) == self.count else self.keys[unknown])
-        cdef Buffer numbers = buffer_of(np.ascontiguousarray(rows, np.int64).reshape(len(unknown)))
+        cdef Buffer numbers = buffer_of(contiguous(rows, INT64).reshape(len(unknown)))
         cdef size_t at, place
         for at, place in enumerate(unknown):
             memcpy(self.numbers.data + 8 * place, numbers.data + 8 * at, 8)
@@ -237,6 +271,10 @@ cdef class Read:
         if target == &self.keyed_target:
             return self.table.keyed
         return self.table.vocabulary if target == &self.vocabulary_target else self.table.matrix
+
+
+cdef inline Target target_of(u8* rows, u8* found, size_t row_bytes, size_t group) noexcept:
+    return Target(rows, found, row_bytes, group, NULL, 0, 0, NULL)
 
 
 cdef Stack stack_of(entry, size_t code_bytes, size_t value_bytes):
@@ -277,117 +315,89 @@ cdef void search(Stack stack, Probe* probes, size_t count, Waiting* waiting) noe
 cdef inline void wait(Waiting* waiting, const Probe* probe) noexcept nogil:
     cdef Probe* more
     if waiting.count == waiting.room:
-        more = <Probe*>realloc(waiting.probes, (2 * waiting.room + 8) * sizeof(Probe))
+        more = <Probe*>realloc(waiting.probes, (4 * waiting.room + 8) * sizeof(Probe))
         if not more:
             waiting.exhausted = True
             return
-        waiting.probes, waiting.room = more, 2 * waiting.room + 8
+        waiting.probes, waiting.room = more, 4 * waiting.room + 8
     waiting.probes[waiting.count] = probe[0]
     waiting.count += 1
 
 
-cdef int by_run_and_code(const void* first, const void* second) noexcept nogil:
-    cdef const Probe* one = <const Probe*>first
-    cdef const Probe* other = <const Probe*>second
-    if one.run != other.run:
-        return 1 if <size_t>one.run > <size_t>other.run else -1
-    return <int>above(one.code, other.code) - <int>above(other.code, one.code)
+cdef int bring_together(Waiting* waiting) except -1:
+    """Sort the probes by a hash of their run, then by position. Two runs with one hash only take more commands."""
+    ranks = empty(waiting.count, INT64)
+    cdef Buffer listed = buffer_of(ranks)
+    cdef size_t at
+    for at in range(waiting.count):
+        (<u64*>listed.data)[at] = mix(<size_t>waiting.probes[at].run) << 40 | waiting.probes[at].code.position >> 24
+    cdef Buffer order = buffer_of(ranks.argsort())
+    cdef Probe* sorted = <Probe*>malloc(waiting.count * sizeof(Probe))
+    if not sorted:
+        raise MemoryError
+    for at in range(waiting.count):
+        sorted[at] = waiting.probes[(<size_t*>order.data)[at]]
+    free(waiting.probes)
+    waiting.probes, waiting.room = sorted, waiting.count
+    return 0
 
 
 @cython.final
+@cython.internal
+@cython.no_gc
 cdef class Lookup:
-    """Each query is a table, an array of keys, and whether unknown keys take the fallback. It is for one thread.
-
-    An entry whose records fail their checks is asked for the error to raise, by its method `damaged`.
-    """
-
     cdef list reads, guards
-    cdef Buffer listed  # The reads again, for use without the GIL.
     cdef bint keeps_gil
     cdef Step step
     cdef Waiting waiting
 
-    def __cinit__(self, queries):
+    def __dealloc__(self):
+        free(self.waiting.probes)
+
+    cdef int prepare(self, queries) except -1:
         cdef Read read
+        cdef Stack stack
         cdef size_t keys = 0
-        cdef Py_ssize_t at
         self.reads, self.guards = [], []
         for table, given, default in queries:
             read = Read.__new__(Read)
             read.prepare(<Table?>table, given, default)
             self.reads.append(read)
-            self.use(read.keyed)
-            self.use(read.vocabulary)
-            self.use(read.matrix)
             keys += read.count
+            for stack in (read.keyed, read.vocabulary, read.matrix):
+                if stack is not None:
+                    self.guards += stack.guards
+                    self.keeps_gil |= stack.has_hot_rows
         self.keeps_gil |= keys < FEW_KEYS
-        self.listed = scratch(len(self.reads) * sizeof(PyObject*))
-        for at in range(len(self.reads)):
-            (<PyObject**>self.listed.data)[at] = <PyObject*>self.reads[at]
-
-    def __dealloc__(self):
-        free(self.waiting.probes)
-
-    def wants(self):
-        """Go on until records have to be fetched, and give their segments, buckets and keys. At the end it gives none."""
-        cdef Py_ssize_t entered = 0
-        if self.waiting.answered == self.waiting.count:
-            try:
-                for guard in self.guards:
-                    (<Guard>guard).enter()
-                    entered += 1
-                if self.keeps_gil:
-                    self.advance()
-                else:
-                    with nogil:
-                        self.advance()
-            finally:
-                while entered:
-                    entered -= 1
-                    (<Guard>self.guards[entered]).readers -= 1
-        if self.waiting.exhausted:
-            raise MemoryError
-        return self.next_trip()
-
-    def feed(self, list replies):
-        """Take the value of each key that was wanted, or None where the store has none."""
-        cdef Waiting* waiting = &self.waiting
-        cdef Probe* probe
-        cdef size_t count
-        for reply in replies:
-            if waiting.answered == waiting.asked:
-                raise ValueError("there are more replies than keys")
-            probe, count = waiting.probes + waiting.answered, alike(waiting, waiting.answered)
-            try:
-                read_reply(probe, count, reply)
-            except LayerError as error:
-                raise self.entry_of(probe.target).damaged(str(error)) from None
-            waiting.answered += count
-
-    def results(self):
-        """For each query, its rows with zeros for those that it lacks, and which keys were found."""
-        cdef Read read
-        if self.step != DONE:
-            raise ValueError("the lookup still wants records")
-        for read in self.reads:
-            read.report()
-        return [(read.vectors, read.found) for read in self.reads]
-
-    cdef inline int use(self, Stack stack) except -1:
-        if stack is not None:
-            self.guards += stack.guards
-            self.keeps_gil |= stack.has_hot_rows
         return 0
 
-    cdef int advance(self) except -1 nogil:
-        cdef PyObject* read
-        self.waiting.count = self.waiting.answered = self.waiting.asked = 0
+    cdef int advance(self) except -1:
+        """Go on until records have to be fetched, or to the end."""
+        cdef PyObject** reads = PySequence_Fast_ITEMS(self.reads)
+        cdef Py_ssize_t count = len(self.reads), entered = 0
+        try:
+            for guard in self.guards:
+                (<Guard>guard).enter()
+                entered += 1
+            if self.keeps_gil:
+                self.take_steps(reads, count)
+            else:
+                with nogil:
+                    self.take_steps(reads, count)
+        finally:
+            for guard in self.guards[:entered]:
+                (<Guard>guard).readers -= 1
+        if self.waiting.exhausted:
+            raise MemoryError
+        return bring_together(&self.waiting) if self.waiting.count > 1 else 0
+
+    cdef int take_steps(self, PyObject** reads, Py_ssize_t count) except -1 nogil:
+        cdef Py_ssize_t at
+        self.waiting.count = self.waiting.answered = 0
         while self.step != DONE and not self.waiting.count:
-            for read in (<PyObject**>self.listed.data)[: self.listed.size // sizeof(PyObject*)]:
-                (<Read>read).take(self.step, &self.waiting)
+            for at in range(count):
+                (<Read>reads[at]).take(self.step, &self.waiting)
             self.step = <Step>(self.step + 1)
-        if self.waiting.count:
-            qsort(self.waiting.probes, self.waiting.count, sizeof(Probe), by_run_and_code)
         return 0
 
     cdef list next_trip(self):
@@ -412,6 +422,29 @@ cdef class Lookup:
             waiting.asked += alike(waiting, waiting.asked)
             before = probe
         return wanted
+
+    cdef int feed(self, list replies) except -1:
+        cdef Waiting* waiting = &self.waiting
+        cdef Probe* probe
+        cdef size_t count
+        for reply in replies:
+            if waiting.answered == waiting.asked:
+                raise ValueError("there are more replies than keys")
+            probe, count = waiting.probes + waiting.answered, alike(waiting, waiting.answered)
+            try:
+                read_reply(probe, count, reply)
+            except LayerError as error:
+                raise self.entry_of(probe.target).damaged(str(error)) from None
+            waiting.answered += count
+        if waiting.answered != waiting.asked:
+            raise ValueError("there are fewer replies than keys")
+        return 0
+
+    cdef list results(self):
+        cdef Read read
+        for read in self.reads:
+            read.report()
+        return [(read.vectors, read.found) for read in self.reads]
 
     cdef object entry_of(self, const Target* target):
         cdef Read read

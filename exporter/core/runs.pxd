@@ -2,6 +2,10 @@ from cpython.ref cimport PyObject
 
 from kvexport.core.buffers cimport Buffer, Code, u8, u32, u64
 
+cdef enum:
+    GROUP = 256  # So many probes go through each step together.
+
+
 cdef enum Layout:
     MEMORY, SLABS, PAGES, ROWS
 
@@ -37,7 +41,7 @@ cdef struct Form:  # All that a lookup needs to know of a run.
 
 cdef struct Target:  # Where the answers of some probes go.
     u8* rows
-    u8* found
+    u8* found  # A matrix has none, since it must have every row that it is asked for.
     size_t row_bytes
     size_t group  # A record holds so many rows.
     u8* checked  # If that is several: which records have passed their check, since many probes may share one.

@@ -31,8 +31,11 @@ cdef enum:
     CODE_WORDS = 4  # A code takes the first weights, and a value the others.
     BLANK_CODES = 8  # So many follow a slab's last code.
     LINE_BYTES = 64
-    BYTES_AHEAD = 4096  # So much of the coming rows is on its way from memory while one is checked.
+    PREFETCH_BYTES = 1024
+    ROWS_AHEAD = 8
+    WINDOW = 7  # A code is first looked for among so many from where the directory points.
     TRAILER_BYTES = 8
+    BRIEF = 1 << 16  # So few codes take less time than getting the GIL back may.
     TOP_SCORE = 15
     MOST_BYTES = 1 << 30  # Of a value. Below this, no size of a run overflows.
 
@@ -97,25 +100,35 @@ cdef class Memory(Run):
     def __init__(self, codes, values, size_t value_bytes):
         cdef Buffer listed = buffer_of(codes), rows = buffer_of(values)
         begin(self, MEMORY, codes.itemsize, value_bytes)
-        cdef size_t size = self.form.code_bytes, count = listed.size // size, slot = 0, place
+        cdef size_t size = self.form.code_bytes, count = listed.size // size
         if count >> 32 or rows.size != count * value_bytes:
             raise LayerError(f"{count} codes have {rows.size} bytes of values, not {value_bytes} each")
         if not count:
             return
         cdef Slab* slab = <Slab*>keep(self, scratch(sizeof(Slab)))
-        cdef u32* directory = <u32*>keep(self, scratch(4 * count))
-        slab.rows, slab.codes, slab.directory = keep(self, rows), keep(self, listed), <u8*>directory
+        cdef u8* padded = keep(self, scratch((count + BLANK_CODES) * size))
+        memcpy(padded, listed.data, count * size)
+        memset(padded + count * size, 0xFF, BLANK_CODES * size)
+        slab.rows, slab.codes, slab.directory = keep(self, rows), padded, keep(self, scratch(4 * count))
         slab.count, slab.slots, slab.first, slab.cold = count, count, code_at(slab.codes, size), &WARM
         cdef u64 reach = code_at(slab.codes + (count - 1) * size, size).position - slab.first.position
         while slab.shift < 63 and reach >> slab.shift >= count:
             slab.shift += 1
-        with nogil:
-            for place in range(count):
-                while slot <= slot_of(slab, code_at(slab.codes + place * size, size)):
-                    directory[slot] = place - (place > 0)
-                    slot += 1
-            slab.slots = slot
+        if count < BRIEF:
+            fill_directory(slab, size)
+        else:
+            with nogil:
+                fill_directory(slab, size)
         self.form.row_bytes, self.form.slabs, self.form.slab_count = value_bytes, slab, 1
+
+
+cdef void fill_directory(Slab* slab, size_t code_bytes) noexcept nogil:
+    cdef size_t slot = 0, place
+    for place in range(slab.count):
+        while slot <= slot_of(slab, code_at(slab.codes + place * code_bytes, code_bytes)):
+            (<u32*>slab.directory)[slot] = place - (place > 0)
+            slot += 1
+    slab.slots = slot
 
 
 cdef class Slabs(Run):
@@ -155,7 +168,8 @@ cdef class Slabs(Run):
     def place(self, size_t number, u64 position):
         """That of the last record of a slab below the position, or 0. Only its check proves it so."""
         cdef const Slab* slab = slab_numbered(&self.form, number)
-        return last_not_above(slab.codes, slab.count, self.form.code_bytes, self.form.code_bytes, Code(position - 1, BLANK.rest)) if position else 0
+        cdef size_t size = self.form.code_bytes
+        return position and last_not_above(slab.codes, slab.count, size, size, Code(position - 1, BLANK.rest))
 
     def copy(self, size_t number, size_t start, codes, values):
         """Fill the arrays with the checked records of a slab from `start` on. Its guard must be held."""
@@ -195,42 +209,78 @@ cdef const Slab* slab_numbered(const Form* run, size_t number) except NULL:
     return run.slabs + number
 
 
+cdef struct Span:
+    const u8* start
+    size_t size
+
+
+ctypedef fused Stored:  # A code as it is stored. The loop below is compiled once for each size.
+    u64
+    Code
+
+
 cdef void read_slabs(Probe* probes, size_t count) noexcept nogil:
-    """Each pass asks for what the next one reads, so the waits for memory or for the disk overlap."""
+    """Answer up to GROUP probes, whose codes are of one size."""
+    if count and probes.run.code_bytes == 8:
+        read_in_steps(probes, count, <u64*>NULL)
+    elif count:
+        read_in_steps(probes, count, <Code*>NULL)
+
+
+cdef void read_in_steps(Probe* probes, size_t count, Stored* kind) noexcept nogil:
+    """Each step is taken for all probes, once all that it reads has been brought in together."""
+    cdef Span[GROUP] spans
+    cdef Span* end = spans
+    cdef Span* ahead = spans
     cdef Probe* probe
-    cdef size_t at, ahead = 0, on_its_way = 0
+    cdef const Slab* slab
+    cdef bint cold = False
     for probe in probes[:count]:
-        probe.slab = slab_with(probe.run, probe.code)
+        slab = probe.slab = slab_with(probe.run, probe.code, kind)
+        cold |= slab != NULL and slab.cold[0]
+        if slab and not probe.run.stride:
+            probe.place = slot_of(slab, probe.code)
+            end[0] = Span(slab.directory + 4 * probe.place, 4)
+            end += 1
+    bring_in(spans, end - spans, cold)
+    end = spans
+    for probe in probes[:count]:
         if probe.slab and not probe.run.stride:
-            expect(probe.slab, probe.slab.directory + 4 * slot_of(probe.slab, probe.code), 4)
+            probe.place = min(<size_t>load32(probe.slab.directory + 4 * probe.place), probe.slab.count - 1)
+            end[0] = Span(probe.slab.codes + probe.place * sizeof(Stored), WINDOW * sizeof(Stored))
+            end += 1
+    bring_in(spans, end - spans, cold)
+    end = spans
     for probe in probes[:count]:
-        if probe.slab and probe.run.stride:
-            probe.place = min((probe.code.position - probe.slab.first.position) // probe.run.stride, probe.slab.count - 1)
-        elif probe.slab:
-            probe.place = min(<size_t>load32(probe.slab.directory + 4 * slot_of(probe.slab, probe.code)), probe.slab.count - 1)
-            expect(probe.slab, probe.slab.codes + probe.place * probe.run.code_bytes, 3 * probe.run.code_bytes)
+        if probe.slab:
+            probe.place = min(place_of(probe, kind), probe.slab.count - 1)
+            end[0] = Span(probe.slab.rows + probe.place * probe.run.row_bytes, probe.run.row_bytes)
+            end += 1
+    bring_in(spans, end - spans, cold)
     for probe in probes[:count]:
-        if probe.slab and not probe.run.stride:
-            probe.place = place_in(probe.slab, probe.run.code_bytes, probe.code, probe.place)
-        if probe.slab and probe.slab.cold[0]:
-            page_in(row_of(probe), probe.run.row_bytes)
-    for at in range(count):
-        while ahead < count and on_its_way < BYTES_AHEAD:
-            on_its_way += prefetch_row(probes + ahead)
+        while ahead < end and ahead - spans < probe - probes + ROWS_AHEAD:
+            prefetch_all(ahead)
             ahead += 1
-        on_its_way -= head_bytes(probes + at)
-        read_row(probes + at)
+        read_row(probe, kind)
 
 
-cdef inline const Slab* slab_with(const Form* run, Code code) noexcept nogil:
+cdef inline bint beyond(Code one, Code other, Stored* kind) noexcept nogil:
+    return one.position > other.position if Stored is u64 else above(one, other)
+
+
+cdef inline Code code_in(const Slab* slab, size_t place, Stored* kind) noexcept nogil:
+    return code_at(slab.codes + place * sizeof(Stored), sizeof(Stored))
+
+
+cdef inline const Slab* slab_with(const Form* run, Code code, Stored* kind) noexcept nogil:
     """The last whose first code is not above this one."""
     cdef const Slab* slab = run.slabs
     cdef size_t left = run.slab_count, half
-    if not left or above(slab.first, code):
+    if not left or beyond(slab.first, code, kind):
         return NULL
     while left > 1:
         half = left // 2
-        slab += half * (not above(slab[half].first, code))
+        slab += half & (<size_t>beyond(slab[half].first, code, kind) - 1)
         left -= half
     return slab
 
@@ -239,62 +289,47 @@ cdef inline size_t slot_of(const Slab* slab, Code code) noexcept nogil:
     return min((code.position - slab.first.position) >> slab.shift, slab.slots - 1)
 
 
-cdef inline size_t place_in(const Slab* slab, size_t size, Code code, size_t hint) noexcept nogil:
-    """That of the last code that is not above this one. It is nearly always within a few of the directory's hint."""
-    cdef size_t place = hint, last = slab.count - 1
-    cdef int _
-    for _ in range(4):
-        place += (place < last) & (not above(code_at(slab.codes + min(place + 1, last) * size, size), code))
-    if place == hint + 4 or above(code_at(slab.codes + place * size, size), code):
-        return last_not_above(slab.codes, slab.count, size, size, code)
-    return place
+cdef inline size_t place_of(const Probe* probe, Stored* kind) noexcept nogil:
+    """That of the last code that is not above the probe's. It is nearly always within a few of the directory's hint."""
+    cdef const Slab* slab = probe.slab
+    cdef size_t passed = 0, step
+    if probe.run.stride:
+        return (probe.code.position - slab.first.position) // probe.run.stride
+    for step in range(<size_t>WINDOW):
+        passed += not beyond(code_in(slab, probe.place + step, kind), probe.code, kind)
+    if 0 < passed < WINDOW:
+        return probe.place + passed - 1
+    return last_not_above(slab.codes, slab.count, sizeof(Stored), sizeof(Stored), probe.code)
 
 
-cdef inline const u8* row_of(const Probe* probe) noexcept nogil:
-    return probe.slab.rows + probe.place * probe.run.row_bytes
-
-
-cdef inline size_t head_bytes(const Probe* probe) noexcept nogil:
-    """The processor fetches the rest of a long row unasked."""
-    return min(probe.run.row_bytes, <size_t>BYTES_AHEAD // 4) + LINE_BYTES
-
-
-cdef inline size_t prefetch_row(const Probe* probe) noexcept nogil:
-    cdef size_t start = <size_t>row_of(probe) if probe.slab else 0, line = start - start % LINE_BYTES
-    while start and line < start + head_bytes(probe) - LINE_BYTES:
-        prefetch(<void*>line)
-        line += LINE_BYTES
-    return head_bytes(probe)
-
-
-cdef inline void read_row(const Probe* probe) noexcept nogil:
+cdef inline void read_row(const Probe* probe, Stored* kind) noexcept nogil:
     """A row's check covers its code and the next, so it proves that a code is there or that it is not."""
     cdef const Form* run = probe.run
     cdef const Slab* slab = probe.slab
     if not slab:
         arrive(probe, NULL)
         return
-    cdef Code own = probe.code, following = BLANK
+    cdef const u8* row = slab.rows + probe.place * run.row_bytes
+    cdef Code own = probe.code, following = Code(own.position + run.stride, 0)
     cdef bint is_last = probe.place == slab.count - 1
     if not run.stride:
-        own = code_at(slab.codes + probe.place * run.code_bytes, run.code_bytes)
+        own, following = code_in(slab, probe.place, kind), code_in(slab, probe.place + 1, kind)
     if run.layout == SLABS:
-        if not is_last:
-            following = Code(own.position + run.stride, 0) if run.stride else code_at(
-                slab.codes + (probe.place + 1) * run.code_bytes, run.code_bytes
-            )
-        if above(own, probe.code) or not (is_last or above(following, probe.code)) or not passes(probe, own, following):
+        if beyond(own, probe.code, kind) or not (is_last or beyond(following, probe.code, kind)):
             probe.target.fault = BAD_ROW
             return
-    arrive(probe, row_of(probe) if same(own, probe.code) else NULL)
+        if not passes(probe, row, own, BLANK if is_last else following):
+            probe.target.fault = BAD_ROW
+            return
+    arrive(probe, row if same(own, probe.code) else NULL)
 
 
-cdef inline bint passes(const Probe* probe, Code own, Code following) noexcept nogil:
-    if not probe.target.checked:
-        return fits(probe.run, row_of(probe), own, following)
-    cdef u8* checked = probe.target.checked + probe.number // probe.target.group
-    checked[0] = checked[0] or fits(probe.run, row_of(probe), own, following)
-    return checked[0]
+cdef inline bint passes(const Probe* probe, const u8* row, Code own, Code following) noexcept nogil:
+    cdef u8* checked = probe.target.checked + probe.number // probe.target.group if probe.target.checked else NULL
+    cdef bint sound = checked and checked[0] or fits(probe.run, row, own, following)
+    if checked:
+        checked[0] = sound
+    return sound
 
 
 cdef inline bint fits(const Form* run, const u8* row, Code own, Code following) noexcept nogil:
@@ -311,11 +346,24 @@ cdef inline u64 code_sum(const Form* run, Code code) noexcept nogil:
     return <u32>front * weights[0] + (front >> 32) * weights[1] + <u32>back * weights[2] + (back >> 32) * weights[3]
 
 
-cdef inline void expect(const Slab* slab, const u8* start, size_t size) noexcept nogil:
-    if slab.cold[0]:
-        page_in(start, size)
-    prefetch(start)
-    prefetch(<void*>(<size_t>start + size - 1))
+cdef inline void bring_in(const Span* spans, size_t count, bint cold) noexcept nogil:
+    """A processor waits for many pages at once only in a loop of nothing but loads. It may drop mere prefetches."""
+    cdef const Span* span
+    cdef u8 seen = 0
+    for span in spans[: count if cold else 0]:
+        page_in(span.start, span.size)
+    for span in spans[:count]:
+        seen += span.start[0] + span.start[span.size - 1]
+    cdef volatile u8 kept = seen  # Or the compiler would leave the loop out.
+    <void>kept
+
+
+cdef inline void prefetch_all(const Span* span) noexcept nogil:
+    """The processor fetches the rest of a long row unasked."""
+    cdef size_t at = 0
+    while at < min(span.size, <size_t>PREFETCH_BYTES):
+        prefetch(span.start + at)
+        at += LINE_BYTES
 
 
 cdef void page_in(const u8* start, size_t size) noexcept nogil:
@@ -386,7 +434,10 @@ cdef int read_reply(const Probe* probes, size_t count, reply) except -1:
     cdef const u8* page = <bytes>reply
     for probe in probes[:count]:
         record = page + record_bytes * last_not_above(page, records, record_bytes, run.code_bytes, probe.code)
-        arrive(probe, record + run.code_bytes if records and same(code_at(record, run.code_bytes), probe.code) else NULL)
+        if records and same(code_at(record, run.code_bytes), probe.code):
+            arrive(probe, record + run.code_bytes)
+        else:
+            arrive(probe, NULL)
     return 0
 
 
@@ -449,7 +500,9 @@ cdef class HotRows:
             raise MemoryError
         for slot in range(self.slots.count, count):
             (<Slot*>(data + slot * self.slots.slot_bytes)).score = 0
-        self.slots.data, self.slots.count, self.slots.half = data, count, (<object>1 << (<object>count).bit_length()) >> 1
+        self.slots.data, self.slots.count, self.slots.half = data, count, 1
+        while 2 * self.slots.half <= count:
+            self.slots.half *= 2
 
 
 cdef class Cached(Run):

@@ -27,7 +27,3 @@ cdef class Stack:
     cdef list kept
     cdef const Form* adopt(self, run, dict guards) except NULL
     cdef void route(self, Probe* probes, size_t count) noexcept nogil
-
-
-cdef enum:
-    GROUP = 256  # So many probes go through each step together.

@@ -4,7 +4,7 @@
 cimport cython
 
 from kvexport.core.buffers cimport Code, buffer_of, code_at, prefetch, same, scratch
-from kvexport.core.runs cimport Run
+from kvexport.core.runs cimport GROUP, Run
 
 cdef enum:
     CODES_PER_WORD = 3  # Of the sieve. Then it lets one in a hundred of the other codes through.
@@ -153,4 +153,4 @@ cdef inline void redirect(const Overlay* overlay, Probe* probes, size_t count) n
     for at in range(passed):
         if slot := slot_with(listing, likely[at].code)[0] >> 32:
             likely[at].run = overlay.runs[slot // 2] if slot % 2 else NULL  # Odd lists are of written codes.
-            likely[at].required |= slot % 2
+            likely[at].required = slot % 2 or not likely[at].target.found

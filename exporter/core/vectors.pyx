@@ -114,12 +114,12 @@ cdef class Matrix:
     cdef Py_UCS4 kind
 
     def __cinit__(self, rows):
+        if rows.dtype.kind in "OcSU" or not rows.dtype.isnative:
+            raise TypeError(f"{rows.dtype} is no type of real numbers")
         if rows.itemsize > 8:
             rows = rows.astype(np.float64)
         self.count, self.width = rows.shape
         self.rows, self.size, self.kind = buffer_of(np.ascontiguousarray(rows)), rows.itemsize, rows.dtype.kind
-        if self.kind in "OcSU" or not rows.dtype.isnative:
-            raise TypeError(f"{rows.dtype} is no type of real numbers")
         self.table = values_of(rows.dtype) if self.size <= 2 else self.rows
         self.wide = scratch(8 * (self.width + LANES))  # It ends in zeros, up to a whole number of lanes.
 

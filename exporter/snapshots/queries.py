@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from kvexport.backends.errors import BadObjectError
 from kvexport.core import vectors as arithmetic
+from kvexport.core.lookup import look_up
 from kvexport.dtypes import Array, DType, dtype_named, is_float
 from kvexport.errors import EntryError, NotFoundError, RequestError
 from kvexport.keys import as_keys, show_key
@@ -18,11 +19,11 @@ from kvexport.snapshots.contents import Contents
 from kvexport.snapshots.pooling import Bags, Combiner, bags_of, finite_numbers
 from kvexport.snapshots.searches import Search, search_of, set_queries
 from kvexport.snapshots.tables import Table
-from kvexport.tables.stored import look_up
 
 OnMissing = Literal["zeros", "default", "error"]
 REPLY_DTYPES = ("float32", "float16")
 _ON_MISSING = get_args(OnMissing)
+_BARE_KEYS = (np.ndarray, list)  # These are quicker to tell than a Mapping.
 
 
 class Rows(NamedTuple):
@@ -72,11 +73,12 @@ Searcher = Callable[[Query, Mapping[str, Rows], str], Best]  # It is given the r
 
 def prepare(contents: Contents, entries: Mapping[str, Any], missing: OnMissing, dtype: str | None) -> dict[str, Query]:
     """Checks each entry, which is an Ask, a dict of its fields, or only keys."""
+    _check_options(missing, dtype)
     asked = {}
     for name, entry in entries.items():
-        if type(entry) in (np.ndarray, list) or not isinstance(entry, Ask | Mapping):
+        if type(entry) in _BARE_KEYS or not isinstance(entry, Ask | Mapping):
             table = contents.table(name)
-            asked[name] = _checked(Query(table, as_keys(entry, table.key_type), missing, dtype))
+            asked[name] = Query(table, as_keys(entry, table.key_type), missing, dtype)
         else:
             asked[name] = query(contents, name, entry if isinstance(entry, Ask) else _ask(name, entry), missing, dtype)
     for name, one in asked.items():
@@ -98,7 +100,8 @@ def query(contents: Contents, name: str, ask: Ask, missing: OnMissing, dtype: st
         raise RequestError(f"{'offsets' if ask.weights is None else 'weights'} need a combiner")
     score = None if ask.dot is None and ask.cosine is None else _score(ask, table.info.dim)
     missing, dtype = missing if ask.missing is None else ask.missing, dtype if ask.dtype is None else ask.dtype
-    return _checked(Query(table, as_keys(keys, table.key_type), missing, dtype, bags, score))
+    _check_options(missing, dtype)
+    return Query(table, as_keys(keys, table.key_type), missing, dtype, bags, score)
 
 
 def read(queries: Sequence[Query]) -> list[Rows]:
@@ -106,7 +109,7 @@ def read(queries: Sequence[Query]) -> list[Rows]:
     wanted = [(one.table.compiled, one.keys, one.missing == "default") for one in queries if one.table.is_compiled]
     if len(queries) > 1 and len(wanted) == len(queries):
         try:
-            gathered = look_up(queries[0].table.stored.shelf, wanted)
+            gathered = look_up(wanted, queries[0].table.stored.shelf.fetch)
         except (BadObjectError, EntryError):
             pass  # Each is read again alone, so that the error names the table that is to blame.
         else:
@@ -154,12 +157,11 @@ def _ask(name: str, entry: Mapping[str, Any]) -> Ask:
     return Ask(**fields)
 
 
-def _checked(one: Query) -> Query:
-    if one.missing not in _ON_MISSING:
-        raise RequestError(f"missing is {one.missing!r:.40}, not one of {', '.join(_ON_MISSING)}")
-    if one.dtype is not None and one.dtype not in REPLY_DTYPES:
-        raise RequestError(f"the dtype {one.dtype!r:.40} is not one of {', '.join(REPLY_DTYPES)}")
-    return one
+def _check_options(missing: OnMissing, dtype: str | None) -> None:
+    if missing not in _ON_MISSING:
+        raise RequestError(f"missing is {missing!r:.40}, not one of {', '.join(_ON_MISSING)}")
+    if dtype is not None and dtype not in REPLY_DTYPES:
+        raise RequestError(f"the dtype {dtype!r:.40} is not one of {', '.join(REPLY_DTYPES)}")
 
 
 def _score(ask: Ask, dim: int) -> Score:
@@ -182,7 +184,8 @@ def _searching(table: Table, ask: Ask, missing: OnMissing) -> Query:
         is_narrow(dtype_named(table.info.dtype)),
     )
     search = search_of(table, ask.top, ask.dot, ask.cosine, ask.exclude, None if ask.keys is None else keys, narrow)
-    return _checked(Query(table, keys, "zeros" if missing == "default" else missing, search=search))
+    _check_options(missing, None)
+    return Query(table, keys, "zeros" if missing == "default" else missing, search=search)
 
 
 def _check_partner(name: str, one: Query, partner: str, other: Query | None) -> int:

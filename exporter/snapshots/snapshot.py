@@ -113,6 +113,13 @@ class Snapshot:
         unless it stands for the default vector. With `offsets`, which say where each bag starts, both are flat.
         A matrix that has ids takes those, unless it is asked `by_row`.
         """
+        if combiner is weights is offsets is dtype is None and missing == "zeros":
+            plain = self._contents.table(table, by_row)
+            keys = as_keys(keys, plain.key_type)
+            try:
+                return Rows(*plain.read(keys))
+            except EntryError:
+                pass  # The way below follows a compaction.
         ask = Ask(keys, None, offsets, combiner, weights, by_row=by_row)
         one = queries.query(self._contents, table, ask, missing, dtype)
         rows = self.read([one])

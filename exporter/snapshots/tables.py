@@ -17,7 +17,7 @@ from kvexport.format.records import batches_of
 from kvexport.lazy import lazy
 from kvexport.snapshots.info import TableInfo, mapped_info, table_info
 from kvexport.tables import tensors
-from kvexport.tables.stored import Source, StoredEntry, look_up
+from kvexport.tables.stored import Source, StoredEntry
 
 Scan = Iterator[tuple[Array, Array]]  # Batches of keys and their rows.
 Erased = Callable[[Array], Array]  # It tells which codes are those of erased keys.
@@ -50,7 +50,7 @@ class Table:
     def read(self, keys: Array, *, default: bool = False) -> tuple[Array, Array]:
         """Alone. With `default`, an unknown key gets the fallback's row or the default vector."""
         try:
-            vectors, found = look_up(self.stored.shelf, [(self.compiled, keys, default)])[0]
+            vectors, found = lookup.look_up([(self.compiled, keys, default)], self.stored.shelf.fetch)[0]
         except BadObjectError as error:
             raise self._own(self.stored.named(error)) from error
         except EntryError as error:

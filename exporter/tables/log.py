@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from kvexport.backends.contract import Shelf
+from kvexport.core.buffers import LayerError
 from kvexport.core.runs import Memory, Run
 from kvexport.core.stacks import Index
 from kvexport.format.batch import Batch, Logged
@@ -45,7 +46,15 @@ class _LoadedBatch:
         self._runs: dict[int, BatchRun] = {}
 
     def run(self, seed: int, form: Form) -> BatchRun:
-        return self._runs.get(seed) or self._runs.setdefault(seed, BatchRun(form, self.layers[seed]))
+        return self._runs.get(seed) or self._runs.setdefault(seed, BatchRun(form, self.part(seed, form)))
+
+    def part(self, seed: int, form: Form) -> Logged:
+        part, size = self.layers[seed], form.code.itemsize
+        count = len(part.written) // size
+        expected = count * size, count * form.value_bytes, count * (form.key_type == "string"), 0
+        if (len(part.written), len(part.values), len(part.texts), len(part.deleted) % size) != expected:
+            raise LayerError("the streamed rows of a batch are not of its size")
+        return part
 
 
 class _Stretch:
@@ -102,7 +111,7 @@ class Log:
 
     def records(self, seed: int, form: Form, span: range) -> Records:
         """The newest of each code, sorted and with tombstones."""
-        parts = [b.layers[seed] for stretch in self._stretches for b in stretch.batches if seed in b.layers]
+        parts = [b.part(seed, form) for stretch in self._stretches for b in stretch.batches if seed in b.layers]
         lists = [*(part.written for part in parts), *(part.deleted for part in parts)]
         codes = codes_from(lists, form.code)
         ages = np.tile(-np.arange(len(parts)), 2).repeat([len(listed) // codes.itemsize for listed in lists])

@@ -11,7 +11,7 @@ import numpy as np
 from kvexport.backends.contract import ByteRows, Shelf
 from kvexport.backends.errors import BadObjectError, GoneError
 from kvexport.core.buffers import LayerError
-from kvexport.core.lookup import Lookup, Table
+from kvexport.core.lookup import Table, look_up
 from kvexport.core.runs import Run
 from kvexport.core.stacks import Index, Stack
 from kvexport.dtypes import Array
@@ -85,7 +85,7 @@ class StoredEntry:
 
     def fetch(self, codes: Array) -> Found:
         with self.named_errors():
-            return self._complete(look_up(self.shelf, [(self._by_code(), codes, False)])[0])
+            return self._complete(look_up([(self._by_code(), codes, False)], self.shelf.fetch)[0])
 
     def logged(self, span: range = EVERYTHING) -> Records:
         """What its log layer holds, sorted and with tombstones."""
@@ -151,18 +151,12 @@ class StoredEntry:
         return found
 
 
-def look_up(shelf: Shelf, queries: Sequence[tuple[Table, Array, bool]]) -> list[tuple[Array, Array]]:
-    """It takes one call to a store that copies its records out, or two with key maps."""
-    lookup = Lookup(queries)
-    while wanted := lookup.wants():
-        lookup.feed(shelf.fetch(wanted))
-    return lookup.results()
-
-
 def fetch_together(wanted: Sequence[tuple[StoredEntry, Array]]) -> list[Found]:
     """What `fetch` gives for each entry of one model and its codes, in one call to the store."""
+    if not wanted:
+        return []
     try:
-        found = look_up(wanted[0][0].shelf, [(one._by_code(), codes, False) for one, codes in wanted]) if wanted else []
+        found = look_up([(stored._by_code(), codes, False) for stored, codes in wanted], wanted[0][0].shelf.fetch)
     except BadObjectError:  # Each is asked again alone, to find the one that is to blame.
         return [stored.fetch(codes) for stored, codes in wanted]
     return [stored._complete(some) for (stored, _), some in zip(wanted, found, strict=True)]

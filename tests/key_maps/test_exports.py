@@ -12,7 +12,6 @@ from click.testing import CliRunner
 from safetensors.numpy import load_file
 
 from kvexport import CheckpointError
-from kvexport.checkpoints.vocabularies.ids import Vocabulary
 from kvexport.cli import main
 from kvexport.errors import OptionError
 from tests.checkpoints.by_id import CASES
@@ -134,7 +133,7 @@ def test_watch_waits_for_the_ids_and_reads_them_only_when_they_change(store, opt
     assert [report.version for _ in range(3) for report in watcher.look()] == [2]
     assert_holds(store.snapshot("m"), LATER)
     readings = []
-    monkeypatch.setattr(Vocabulary, "of", readings.append)
+    monkeypatch.setattr("kvexport.checkpoints.vocabularies.reading.settled", readings.append)
     assert (list(watcher.look()), readings) == ([], [])
 
 
@@ -203,9 +202,7 @@ def test_new_ids_for_one_map_leave_those_of_its_twin(lmdb):
 
 
 def test_what_is_left_out_brings_no_warning(lmdb):
-    assert [warning[:6] for warning in lmdb.export(save("one"), "m", include="user", table="user").warnings] == [
-        "'user'"
-    ]
+    assert lmdb.export(save("one"), "m", include="user", table="user", keys={"user": "ids.txt"}).warnings == []
     assert lmdb.export(QUANTISED, "q", quantised="t_user=int8:16", exclude="t_item").warnings == []
 
 

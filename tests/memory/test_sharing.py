@@ -1,9 +1,5 @@
 """One store with a memory tier, used from many threads and across forks."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -13,28 +9,9 @@ from tests.backends.forks import run_in_child
 from tests.memory.loads import held_back, misses_in
 from tests.support.redis import wait_until
 from tests.support.tables import random_table, write_table
+from tests.support.threads import repeating
 
 KEYS, VECTORS = random_table(6000, 64)
-
-
-@contextmanager
-def repeating(*actions):
-    """Each action is repeated by a thread of its own while the block runs."""
-    stop = threading.Event()
-
-    def repeat(action):
-        action()
-        while not stop.is_set():
-            action()
-
-    with ThreadPoolExecutor(len(actions)) as pool:
-        running = [pool.submit(repeat, action) for action in actions]
-        try:
-            yield
-        finally:
-            stop.set()
-        for future in running:
-            future.result()
 
 
 @pytest.mark.parametrize("cache_mb", [0.5, 4])

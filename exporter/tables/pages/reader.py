@@ -10,8 +10,9 @@ from kvexport.core.buffers import LayerError
 from kvexport.format.codes import EVERYTHING, within
 from kvexport.format.records import Records
 from kvexport.tables.layout import LayerRun
+from kvexport.tables.pages.parts import COUNT_BYTES, TRAILER_BYTES, pages_in
 
-_AFTER_TEXTS = 12  # Their number, a tag and a CRC end the page.
+_AFTER_TEXTS = COUNT_BYTES + TRAILER_BYTES
 
 
 class PagesRun(LayerRun):
@@ -20,14 +21,14 @@ class PagesRun(LayerRun):
         return runs.Pages(form.code.itemsize, form.value_bytes, layer.seed, layer.pages, self.buckets())
 
     def scan(self, span: range = EVERYTHING) -> Iterator[Records]:
-        run, count = self.open(), self.layer.pages << self.layer.bits
-        done, last = (top * count >> 32 for top in (span.start << 24, (span.stop << 24) - 1))
+        run, ours = self.open(), pages_in(self.layer, span)
+        done = ours.start
         for segment, bucket in map(self.bucket, self.layer.indexes(span)):
             # A page's tag covers its number, so one that follows a gap fails the check.
             for _, pages in segment.scan(bucket, done.to_bytes(8, "big")):
                 batch = self._records(pages, list(map(run.records_end, pages, range(done, done + len(pages)))))
                 yield batch[within(batch.codes, span)]
-                if (done := done + len(pages)) > last:
+                if (done := done + len(pages)) >= ours.stop:
                     return
         raise LayerError("a page is missing")
 
