@@ -107,7 +107,7 @@ def test_a_location_can_be_sent_to_a_worker(path):
 
 def test_recognising_imports_nothing_heavy():
     script = (
-        "import sys; from tests.checkpoints.loading import CORPUS, opened; opened(CORPUS / 'glove_text/model');"
+        "import sys; from tests.checkpoints.loading import CORPUS, opened; opened(CORPUS / 'safetensors_single/model');"
         "print(*{'h5py', 'pyarrow', 'fsspec', 'torch'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=CORPUS.parents[1], text=True).split() == []
