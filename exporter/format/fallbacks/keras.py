@@ -2,11 +2,11 @@
 
 import struct
 
-import farmhash
 import numpy as np
 from msgspec import Struct
 from siphash24 import siphash24
 
+from kvexport.core.fingerprint import fingerprints
 from kvexport.dtypes import Array
 
 
@@ -24,7 +24,7 @@ class HashedRows(Struct, frozen=True, tag="hashed"):
     def rows(self, keys: Array) -> Array:
         texts = keys.tolist() if keys.dtype.hasobject else [b"%d" % key for key in keys.tolist()]
         if self.salt is None:
-            hashes = np.fromiter(map(farmhash.Fingerprint64, texts), np.uint64, len(texts))
+            hashes = fingerprints(texts)
         else:
             key = struct.pack("<2Q", *self.salt)
             hashes = np.frombuffer(b"".join(siphash24(text, key=key).digest() for text in texts), "<u8")
