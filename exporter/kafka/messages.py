@@ -58,7 +58,7 @@ _DECODER = msgspec.json.Decoder(Message)
 
 def decode(value: bytes) -> Message:
     if not value:
-        raise ValueError("it has no value; a key is deleted through the field `deletes`")
+        raise ValueError("it has no value, and a tombstone names no table; delete keys through the field `deletes`")
     try:
         return _DECODER.decode(value.removeprefix(BOM_UTF8))
     except msgspec.DecodeError as error:

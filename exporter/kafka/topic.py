@@ -11,14 +11,23 @@ from kvexport.kafka.settings import consumer_settings, split_url, without_secret
 
 try:
     from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
+    from confluent_kafka.admin import AdminClient, ConfigResource
 except ImportError:
     raise CheckpointError("following a topic needs confluent-kafka; run: pip install 'kvexport[kafka]'") from None
 
 POLL_SECONDS = 0.1
 METADATA_SECONDS = 2.0  # How often to look for new partitions, and how long to wait for the answer.
+CONFIG_SECONDS = 30.0
 
 _LOST = {KafkaError._AUTO_OFFSET_RESET, KafkaError._LOG_TRUNCATION}
-# Any other error of a partition ends the reading, since librdkafka steps over messages that it cannot unpack.
+# After an error of the broker's, librdkafka asks for the same offset again. These few would never pass.
+_LASTING = {
+    KafkaError.MSG_SIZE_TOO_LARGE,
+    KafkaError.TOPIC_AUTHORIZATION_FAILED,
+    KafkaError.UNSUPPORTED_COMPRESSION_TYPE,
+    KafkaError.UNSUPPORTED_VERSION,
+}
+# Any other error of its own ends the reading, since it steps over messages that it cannot unpack.
 _PASSING = {
     KafkaError._ALL_BROKERS_DOWN,
     KafkaError._RESOLVE,
@@ -26,10 +35,6 @@ _PASSING = {
     KafkaError._TRANSPORT,
     KafkaError._UNKNOWN_PARTITION,
     KafkaError._UNKNOWN_TOPIC,
-    KafkaError.GROUP_AUTHORIZATION_FAILED,
-    KafkaError.LEADER_NOT_AVAILABLE,
-    KafkaError.NOT_LEADER_FOR_PARTITION,
-    KafkaError.UNKNOWN_TOPIC_OR_PART,
 }
 
 
@@ -51,6 +56,7 @@ class Topic:
         self._positions: dict[int, int] = {}  # Of the partitions that are being read.
         self._at_end: set[int] = set()
         self._is_reachable, self._metadata_due = False, 0.0
+        self._keeps_messages = False  # Whether it is known not to be compacted.
         try:
             self._consumer = Consumer({**consumer_settings(self._brokers, settings), "error_cb": self._note})
         except (KafkaException, TypeError, ValueError) as error:
@@ -73,6 +79,8 @@ class Topic:
             return None
         partition, offset, error = message.partition(), message.offset(), message.error()
         if not error:
+            if offset > self._positions[partition] and message.key() is not None:  # Only keyed messages are compacted.
+                self._explain_gap(partition, offset)
             self._at_end.discard(partition)
             return self._move(partition, offset + 1, message.value() or b"")
         if error.code() == KafkaError._PARTITION_EOF:
@@ -80,7 +88,7 @@ class Topic:
             return self._move(partition, offset, None) if offset != self._positions[partition] else None
         if error.code() in _LOST:
             self._pass_lost(partition)
-        elif error.code() in _PASSING or error.retriable():
+        elif error.code() in _PASSING or (error.code() >= KafkaError.UNKNOWN and error.code() not in _LASTING):
             self._note(error)
         else:
             raise FollowError(f"the topic {self.name} cannot be read: {self._text(error)}")
@@ -132,6 +140,32 @@ class Topic:
         for partition in topic.partitions.keys() - self._positions.keys():
             start = self._positions[partition] = self._starts.get(self._source(partition), 0)
             self._consumer.incremental_assign([TopicPartition(self.name, partition, start)])
+
+    def _explain_gap(self, partition: int, offset: int) -> None:
+        """Transactions leave gaps between offsets, and so does compaction, which drops whole messages of updates."""
+        if self._skip_lost or self._keeps_messages:
+            return
+        gap = f"{self._source(partition)} has no messages from offset {self._positions[partition]} to {offset - 1}"
+        try:
+            policy = self._cleanup_policy()
+        except KafkaException as error:
+            raise FollowError(
+                f"{gap}, and Kafka does not tell whether compaction removed them: {self._text(error.args[0])}. Allow "
+                "DescribeConfigs on the topic, or pass --skip-lost if it is not compacted"
+            ) from None
+        if "compact" in policy:
+            raise FollowError(
+                f"{gap}, and it is compacted, so updates may be missing. Set its cleanup.policy to delete. Export a "
+                "checkpoint that has them, and then let --skip-lost go on"
+            )
+        self._keeps_messages = True
+
+    def _cleanup_policy(self) -> str:
+        admin = AdminClient(consumer_settings(self._brokers, self._settings))
+        (answer,) = admin.describe_configs(
+            [ConfigResource("topic", self.name)], request_timeout=CONFIG_SECONDS
+        ).values()
+        return str(answer.result()["cleanup.policy"].value)
 
     def _pass_lost(self, partition: int) -> None:
         lost = (

@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -231,6 +232,67 @@ def test_offsets_beyond_the_topic_are_an_error(lmdb, topic, partition, reason):
         catch_up(lmdb, topic)
     catch_up(lmdb, topic, skip_lost=True)
     assert rows(lmdb) == {1: 1}
+
+
+def consumer_that(change, monkeypatch):
+    """The mock neither compacts nor, from Python, fails on request. So `change` is given what a poll returns."""
+
+    class Changed(reading.Consumer):
+        def poll(self, *arguments):
+            return change(super().poll(*arguments))
+
+    monkeypatch.setattr(reading, "Consumer", Changed)
+
+
+@pytest.mark.parametrize(
+    ("code", "passes"),
+    [("UNKNOWN", True), ("INVALID_MSG", True), ("_BAD_MSG", False), ("TOPIC_AUTHORIZATION_FAILED", False)],
+)
+def test_an_error_that_the_client_tries_again_does_not_end_it(lmdb, topic, monkeypatch, code, passes):
+    error = reading.KafkaError(getattr(reading.KafkaError, code))
+    errors = [SimpleNamespace(error=lambda: error, partition=lambda: 0, offset=lambda: 0)]
+    consumer_that(
+        lambda message: errors.pop() if errors and (not message or message.partition() == 3) else message, monkeypatch
+    )
+    export(lmdb)
+    topic.send(upsert(1))
+    with following(lmdb, topic.url) as (running, _):
+        wait_until(lambda: running.done() or (not errors and rows(lmdb) == {1: 1}), "the error and the message")
+    assert isinstance(running.exception(), FollowError) != passes
+
+
+@pytest.mark.parametrize(
+    ("key", "policy", "refusal"),
+    [
+        (None, "compact", None),
+        ("k", "delete", None),
+        ("k", "compact,delete", "is compacted"),
+        ("k", None, "does not tell"),
+    ],
+)
+def test_a_gap_that_compaction_may_have_left_is_refused(lmdb, topic, monkeypatch, key, policy, refusal):
+    consumer_that(
+        lambda message: None if message and not message.error() and message.offset() == 1 else message, monkeypatch
+    )
+    monkeypatch.setattr(reading, "CONFIG_SECONDS", 1)
+    if policy:
+        monkeypatch.setattr(reading.Topic, "_cleanup_policy", lambda _: policy)
+    export(lmdb)
+    topic.send(*map(upsert, range(3)), key=key)
+    if refusal:
+        with pytest.raises(FollowError, match=f"from offset 1 to 1.*{refusal}"):
+            catch_up(lmdb, topic)
+        assert rows(lmdb) == {0: 1}
+    catch_up(lmdb, topic, skip_lost=bool(refusal))
+    assert rows(lmdb) == {0: 1, 2: 1}
+
+
+def test_a_tombstone_is_a_bad_message(lmdb, topic):
+    export(lmdb)
+    topic.send(None, upsert(1), key="1")
+    with pytest.raises(FollowError, match="tombstone"):
+        catch_up(lmdb, topic)
+    assert catch_up(lmdb, topic, skip_bad=True).skipped == 1
 
 
 def test_a_new_partition_is_picked_up(lmdb, topic, monkeypatch):

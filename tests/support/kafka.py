@@ -26,8 +26,8 @@ class Topic:
     def __init__(self, producer, name, url):
         self._producer, self.name, self.url = producer, name, url
 
-    def send(self, *messages, partition=0):
+    def send(self, *messages, partition=0, key=None):
         for message in messages:
             value = json.dumps(message) if isinstance(message, dict) else message
-            self._producer.produce(self.name, value, partition=partition)
+            self._producer.produce(self.name, value, key, partition=partition)
         assert self._producer.flush(60) == 0
