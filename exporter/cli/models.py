@@ -130,8 +130,9 @@ def diff(model: str, old: str | None, new: str, store: str | None, as_json: bool
         for name, t in result.tables.items()
     )
     print_table(("TABLE", "ADDED", "REMOVED", "CHANGED", "MEAN MOVE", "LARGEST MOVE", "DRIFT"), rows)
-    if tensors := [(name, status) for name, status in result.tensors.items() if status != "same"]:
-        print_table(("TENSOR", "STATUS"), tensors)
+    moves = {name: (f"{moved.max_change:.3g}", f"{moved.drift:.3g}") for name, moved in result.moved.items()}
+    if tensors := [(n, status, *moves.get(n, ("", ""))) for n, status in result.tensors.items() if status != "same"]:
+        print_table(("TENSOR", "STATUS", "LARGEST CHANGE", "DRIFT"), tensors)
 
 
 @click.command()

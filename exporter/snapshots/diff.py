@@ -27,18 +27,51 @@ class TableDiff:
 
 
 @dataclass
+class TensorDiff:
+    max_change: float  # Of one value. This and the next are over the values that are finite in both versions.
+    drift: float  # |new - old| / |old|.
+
+
+@dataclass
 class Diff:
     old: int
     new: int
     tables: dict[str, TableDiff]
     tensors: dict[str, Status]  # Those that are not tables.
+    moved: dict[str, TensorDiff]  # Those of them that hold other numbers in the same shape.
 
 
 def diff(old: Snapshot, new: Snapshot) -> Diff:
     tables = {name: diff_table(old, new, name) for name in {**old.tables, **new.tables}}
     names = [name for name in {**old.tensors, **new.tensors} if name not in tables]
     tensors = {name: _status(old.tensors.get(name), new.tensors.get(name)) for name in names}
-    return Diff(old.version, new.version, tables, tensors)
+    changed = [(old.tensors[name], new.tensors[name]) for name in names if tensors[name] == "changed"]
+    alike = [was.name for was, now in changed if was.shape == now.shape and "string" not in (was.dtype, now.dtype)]
+    moved = {name: _diff_tensor(old, new, name) for name in alike}
+    return Diff(old.version, new.version, tables, tensors, moved)
+
+
+def _diff_tensor(old: Snapshot, new: Snapshot, name: str) -> TensorDiff:
+    largest = moved_squares = old_squares = 0.0
+    later, rest = new.tensor_blocks(name), np.zeros(0)
+    for block in map(_wide, old.tensor_blocks(name)):
+        while len(rest) < len(block):  # Blocks differ in size where the stored types do.
+            rest = np.concatenate([rest, _wide(next(later))])
+        with np.errstate(all="ignore"):
+            changes, rest = np.abs(rest[: len(block)] - block), rest[len(block) :]
+            finite = np.isfinite(changes)
+            largest = max(largest, float(changes.max(initial=0, where=finite)))
+            moved_squares += float(np.square(changes[finite]).sum())
+            old_squares += float(np.square(np.abs(block[finite])).sum())
+    return TensorDiff(largest, _drift(moved_squares, old_squares))
+
+
+def _wide(values: Array) -> Array:
+    return values.astype(complex if values.dtype.kind == "c" else float)
+
+
+def _drift(moved_squares: float, old_squares: float) -> float:
+    return math.sqrt(moved_squares / old_squares) if old_squares else math.inf if moved_squares else 0.0
 
 
 def diff_table(old: Snapshot, new: Snapshot, name: str) -> TableDiff:
@@ -81,9 +114,7 @@ def _compare_rows(old: Snapshot, new: Snapshot, name: str, result: TableDiff) ->
             moved_squares = math.inf
             continue
         with np.errstate(all="ignore"):
-            wide_old, wide_new = (
-                rows.astype(complex if rows.dtype.kind == "c" else float) for rows in (earlier, vectors)
-            )
+            wide_old, wide_new = _wide(earlier), _wide(vectors)
             distances, norms = (np.linalg.norm(rows, axis=1) for rows in (wide_new - wide_old, wide_old))
         changed = (_bytes(earlier) != _bytes(vectors)).any(axis=1) if earlier.dtype == vectors.dtype else distances != 0
         finite = np.isfinite(distances) & np.isfinite(norms)
@@ -95,7 +126,7 @@ def _compare_rows(old: Snapshot, new: Snapshot, name: str, result: TableDiff) ->
         moved_squares += float(np.square(moved).sum())
         old_squares += float(np.square(norms[finite]).sum())
     result.mean_distance = distance_sum / max(measured, 1)
-    result.drift = math.sqrt(moved_squares / old_squares) if old_squares else math.inf if moved_squares else 0.0
+    result.drift = _drift(moved_squares, old_squares)
     return shared
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kvexport
-from kvexport.snapshots.diff import TableDiff
+from kvexport.snapshots.diff import TableDiff, TensorDiff
 from tests.support.damage import flip_a_bit, redis_field_with
 from tests.support.tables import as_dict, checkpoint, random_table, scanned, write_table
 
@@ -98,3 +98,15 @@ def test_copy_between_any_two_stores(request, store_url, target):
         )
         store.delete("m")
         assert scanned(copy) == as_dict(KEYS[9:].astype(bytes), VECTORS[9:])
+
+
+def test_diff_says_how_far_each_dense_weight_moved(lmdb):
+    weight = np.ones((3000, 400), np.float32)
+    for moved, options in ((0, {}), (0.5, {"dtype": {"weight": "float16"}})):
+        weight[-1] += moved
+        with lmdb.writer("m", **options) as writer:
+            writer.add("weight", weight, table=False)
+            writer.add("mask", np.float32([-np.inf, 1 + moved]))
+            writer.add("grown", np.ones(1 + bool(moved)))
+    moved = lmdb.diff("m").moved
+    assert moved == {"weight": TensorDiff(0.5, pytest.approx(0.5 / 3000**0.5)), "mask": TensorDiff(0.5, 0.5)}
