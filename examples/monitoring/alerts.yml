@@ -41,6 +41,11 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has an older version of {{ $labels.model }} than other servers have."
 
+      - alert: KvexportMirrorStalled
+        expr: kvexport_mirror_lag_seconds > 300
+        annotations:
+          summary: "The mirror at {{ $labels.instance }} has not caught up with {{ $labels.model }} for 5 minutes."
+
       - alert: KvexportCanaryMisses
         expr: >-
           sum by (model, table, label) (rate(kvexport_label_missing_keys_total{label!~"live|[(]number[)]"}[10m]))

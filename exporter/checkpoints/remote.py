@@ -26,7 +26,8 @@ URL_PARTS = re.compile(
     r"(?P<scheme>.*?)://(?:(?P<login>[^/?@]*|[^/?@:]*:(?!\d+/)[^?@]*)@)?(?P<host>[^/?]*)(?P<path>[^?]*)(?P<query>.*)",
     re.DOTALL,
 )
-LOGIN = re.compile(r"(?<=:/)(/?)(?:[^/?]*|[^/?@:]*:(?!\d+/)[^?@]*)@")
+_CONTAINER = r"(?:(?<=abfs:/)|(?<=abfss:/)|(?<=az:/))/?[^/:]*@"  # Azure writes container@account.
+LOGIN = re.compile(rf"(?<=:/)(?!{_CONTAINER})(/?)(?:[^/?]*|[^/?@:]*:(?!\d+/)[^?@]*)@")
 NOT_IN_URLS = re.compile(r"[^!-~]+|%(?![0-9A-Fa-f]{2})")
 
 Result = TypeVar("Result")

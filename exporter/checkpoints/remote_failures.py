@@ -41,6 +41,13 @@ def is_refusal(error: BaseException) -> bool:
     return _status(error) not in (None, *PASSING_STATUSES)
 
 
+def failed_condition(error: BaseException | None) -> int | None:
+    """412 if S3 found the condition of a write untrue, and 501 if it knows no conditions. s3fs wraps its answer."""
+    answer = _response(error and error.__cause__)
+    status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(answer, dict) else None
+    return int(status) if status in (412, 501) else None
+
+
 def explained(error: BaseException) -> str:
     if status := _status(error):
         return f"the server answered {status}: {MEANINGS.get(status, 'check the URL')}"
@@ -51,7 +58,7 @@ def explained(error: BaseException) -> str:
 
 def _may_pass(error: BaseException) -> bool:
     lasting = isinstance(error, FileNotFoundError | PermissionError | ValueError) or "Credentials" in repr(type(error))
-    return isinstance(error, Exception) and not lasting and not is_refusal(error)
+    return isinstance(error, Exception) and not lasting and not (is_refusal(error) or failed_condition(error))
 
 
 def _response(error: BaseException | None) -> Any:

@@ -28,9 +28,19 @@ if TYPE_CHECKING:
     help="Seconds between passes. [default: 1]",
 )
 @click.option("--replace", is_flag=True, help="Discard what the target has of --model, even if the source lacks it.")
+@click.option("--metrics-port", type=click.IntRange(1, 65535), metavar="N", help="Serve the lag for Prometheus.")
+@click.option("--metrics-host", default="127.0.0.1", metavar="ADDRESS", help="Where to serve it. [default: 127.0.0.1]")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON, one line for each model.")
 def mirror(
-    source: str, target: str, model: str | None, follow: bool, interval: float, replace: bool, as_json: bool
+    source: str,
+    target: str,
+    model: str | None,
+    follow: bool,
+    interval: float,
+    replace: bool,
+    metrics_port: int | None,
+    metrics_host: str,
+    as_json: bool,
 ) -> None:
     """Keep a copy of an LMDB or RocksDB store up to date.
 
@@ -42,9 +52,12 @@ def mirror(
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, lambda number, frame: os._exit(0 if follow else 128 + number))
 
+    from kvexport.mirror.metrics import serve_metrics
     from kvexport.mirror.store import Mirror
 
     running, first = Mirror(source, target, model), True
+    if metrics_port:
+        serve_metrics(running, metrics_host, metrics_port)
     failures: set[str] = set()
     while True:
         started, earlier, failures = time.monotonic(), failures, set()

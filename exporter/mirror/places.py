@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -17,15 +18,15 @@ from kvexport.backends.connect import DEFAULT_TIMEOUT, open_backend
 from kvexport.backends.directory import draft_of, make_directory, write_atomically
 from kvexport.backends.embedded import EmbeddedBackend
 from kvexport.backends.errors import GoneError
-from kvexport.checkpoints.remote import EXTRAS, WEB
-from kvexport.checkpoints.remote_failures import explained, is_missing, retried
+from kvexport.checkpoints.remote import EXTRAS, WEB, without_secrets
+from kvexport.checkpoints.remote_failures import explained, failed_condition, is_missing, retried
 from kvexport.errors import OptionError, StoreError
 from kvexport.names import is_name
 from kvexport.versions.model import Address, Model
 
 KINDS = ("lmdb", "rocksdb")
 _MARKER_SUFFIX = ".kvexport-store"
-_WHOLE_WRITES = ("s3", "s3a", "gs", "gcs", "abfs", "az")  # These show a file only once all of it has arrived.
+_WHOLE_WRITES = ("s3", "s3a", "gs", "gcs", "abfs", "abfss", "az")  # These show a file only once all of it has arrived.
 
 Files = dict[str, int]  # The size of each file of an object, by its path below `objects/`.
 Result = TypeVar("Result")
@@ -155,7 +156,7 @@ class Bucket(Place):
     def __init__(self, scheme: str, rest: str) -> None:
         if scheme in (*WEB, "hf") or "::" in rest:
             raise OptionError(f"a mirror cannot use this {scheme}:// URL. Give a store, or s3://BUCKET/PREFIX")
-        if "@" in rest or "?" in rest:
+        if without_secrets(f"{scheme}://{rest}") != f"{scheme}://{rest}":
             raise OptionError(f"give the credentials and settings for {scheme}:// in the environment, not in the URL")
         if not rest.strip("/"):
             raise OptionError(f"{scheme}://{rest} names no bucket. Write {scheme}://BUCKET/PREFIX")
@@ -166,6 +167,7 @@ class Bucket(Place):
             raise StoreError(f"{scheme}:// needs another package: {fix}") from error
         super().__init__(f"{scheme}://{rest.rstrip('/')}", driver, root)
         self._is_s3, self._writes_whole = EXTRAS.get(scheme) == "s3", scheme in _WHOLE_WRITES
+        self._has_conditions = self._is_s3
         self._catalogs: dict[str, tuple[str | None, bytes | None]] = {}  # The last of each home, and its ETag.
 
     def claim(self, kind: str) -> None:
@@ -190,17 +192,29 @@ class Bucket(Place):
         return self._catalogs[home][1]
 
     def swap_catalog(self, home: str, expected: bytes | None, new: bytes) -> bool:
-        """S3 compares and writes in one step. Elsewhere, another writer can come between the two."""
+        """S3 compares and writes in one step. Where a service cannot, another writer can come between the two."""
         if self.catalog(home) != expected:
             return False
-        condition = {"IfNoneMatch": "*"} if expected is None else {"IfMatch": self._catalogs[home][0]}
-        try:
-            self.write(f"{home}/catalog", new, **(condition if self._is_s3 else {}))
-        except StoreError:
-            if (found := self.catalog(home)) == expected:
-                raise
-            return found == new
-        return True
+        for condition in self._conditions(self._catalogs[home][0] if expected is not None else None):
+            try:
+                self.write(f"{home}/catalog", new, **condition)
+                return True
+            except StoreError as error:
+                if (found := self.catalog(home)) != expected:
+                    return found == new
+                failure, status = error, failed_condition(error.__cause__)
+            if status == HTTPStatus.NOT_IMPLEMENTED and condition:
+                self._has_conditions = False
+                return self.swap_catalog(home, expected, new)
+            if status is None:
+                break
+        raise failure
+
+    def _conditions(self, tag: str | None) -> list[dict[str, str]]:
+        """Ceph finds a true condition untrue while its ETag has quotes."""
+        if not self._has_conditions:
+            return [{}]
+        return [{"IfMatch": tag}, {"IfMatch": tag.strip('"')}] if tag else [{"IfNoneMatch": "*"}]
 
     def write(self, path: str, data: bytes, **condition: str | None) -> None:
         self._put(path, lambda path: self._driver.pipe_file(path, data, **condition))
@@ -226,13 +240,22 @@ class Bucket(Place):
 
         def abort(path: str) -> None:
             bucket, _, prefix = path.partition("/")
-            listed = self._driver.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{prefix}/")
-            for upload in listed.get("Uploads", []):
+            for upload in [upload for upload in self._uploads(bucket) if upload["Key"].startswith(f"{prefix}/")]:
                 which = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
                 self._driver.call_s3("abort_multipart_upload", Bucket=bucket, **which)
 
         if self._is_s3:
             self._ask(f"{home}/objects", abort, "clear unfinished uploads from")
+
+    def _uploads(self, bucket: str) -> Iterator[dict[str, str]]:
+        """Those of the whole bucket, since MinIO lists none under a prefix."""
+        after: dict[str, str] = {}
+        while True:
+            page = self._driver.call_s3("list_multipart_uploads", Bucket=bucket, **after)
+            yield from page.get("Uploads", [])
+            if not page.get("IsTruncated"):
+                return
+            after = {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
 
     def _put(self, path: str, send: Callable[[str], object]) -> None:
         # A draft lies beside the objects, never in a segment, so that a later pass clears it away as it would one.

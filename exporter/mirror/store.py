@@ -26,6 +26,7 @@ class Mirror:
         if len(paths) == 2 and (paths[0].is_relative_to(paths[1]) or paths[1].is_relative_to(paths[0])):
             raise OptionError("the source and the target are the same directory, or one lies in the other")
         self._models: dict[str, ModelMirror] = {}
+        self._began, self._current_at = time.monotonic(), dict[str, float]()
         self._resting: dict[str, tuple[float, StoreError]] = {}
 
     def update(self, *, replace: bool = False) -> Iterator[Outcome]:
@@ -41,7 +42,9 @@ class Mirror:
                 yield self._resting[name][1]
                 continue
             try:
-                if result := model.update(replace=replace):
+                result = model.update(replace=replace)
+                self._current_at[name] = started
+                if result:
                     yield result
             except BadObjectError as error:  # Trying again means sending the damaged objects again.
                 now = time.monotonic()
@@ -49,6 +52,11 @@ class Mirror:
                 yield error
             except (StoreError, NotFoundError) as error:
                 yield error
+
+    def lags(self) -> dict[str, float]:
+        """For each model, the seconds since the target was last known to have all that the source had."""
+        now, names = time.monotonic(), [*self._models] or [self._only or ""]
+        return {name: now - self._current_at.get(name, self._began) for name in names}
 
     def _find_models(self) -> None:
         """The target is not touched, or even made, until the source is seen to have a model."""

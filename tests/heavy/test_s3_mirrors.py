@@ -2,6 +2,7 @@
 
 import signal
 import uuid
+from operator import itemgetter
 
 import pytest
 from werkzeug.wrappers import Response
@@ -147,3 +148,42 @@ def test_sidecars_ride_out_an_outage_and_a_kill(s3, route, monkeypatch, tmp_path
         sidecar.send_signal(signal.SIGTERM)
         assert sidecar.wait(60) == 0
     assert contents(target) == contents(source)
+
+
+@pytest.mark.parametrize("service", ["Ceph", "Backblaze"])
+def test_services_that_take_conditions_otherwise(s3, route, monkeypatch, service):
+    app, conditions = s3.app, []
+
+    def like_it(environ, start_response):
+        condition = environ.get("HTTP_IF_MATCH") or environ.get("HTTP_IF_NONE_MATCH")
+        if environ["REQUEST_METHOD"] == "PUT" and condition and (service == "Backblaze" or '"' in condition):
+            code, status = ("PreconditionFailed", 412) if service == "Ceph" else ("NotImplemented", 501)
+            environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
+            return Response(f"<Error><Code>{code}</Code><Message>No</Message></Error>", status)(environ, start_response)
+        if environ["REQUEST_METHOD"] == "PUT" and environ["PATH_INFO"].endswith("/catalog"):
+            conditions.append(bool(condition))
+        return app(environ, start_response)
+
+    monkeypatch.setattr(s3, "app", like_it)
+    for number in (1, 2):
+        publish(route[0], number)
+        mirrored(*route)
+    assert contents(route[2]) == contents(route[0]) and conditions == [service == "Ceph"] * 2
+
+
+def test_unfinished_uploads_are_listed_page_by_page_and_without_a_prefix(s3, route, monkeypatch):
+    place = Bucket("s3", route[1].removeprefix("s3://"))
+    call, prefix = place._driver.call_s3, route[1].removeprefix("s3://runs/")
+    for number in range(3):
+        call("create_multipart_upload", Bucket="runs", Key=f"{prefix}/m/objects/{number}")
+
+    def like_minio_in_pages(method, **asked):
+        if method != "list_multipart_uploads":
+            return call(method, **asked)
+        listed = [] if "Prefix" in asked else sorted(call(method, Bucket="runs")["Uploads"], key=itemgetter("Key"))
+        first, *rest = [upload for upload in listed if upload["Key"] > asked.get("KeyMarker", "")]
+        return {"Uploads": [first], "IsTruncated": bool(rest), "NextKeyMarker": first["Key"], "NextUploadIdMarker": ""}
+
+    monkeypatch.setattr(place._driver, "call_s3", like_minio_in_pages)
+    place.abort_uploads("m")
+    assert not [one for one in call("list_multipart_uploads", Bucket="runs").get("Uploads", []) if prefix in one["Key"]]

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import kvexport
+from kvexport.checkpoints.remote import without_secrets
 from kvexport.errors import ConflictError, NotFoundError, OptionError, StoreError
 from kvexport.mirror.store import Mirror
 from tests.mirror.ends import contents, files, live, mirrored, objects, path_of, publish, update
@@ -217,3 +218,12 @@ def test_addresses_that_cannot_be_mirrored(source, bucket, redis_url):
             assert "hunter2" not in str(caught.value)
     with pytest.raises(OptionError, match="must be a store on this machine"):
         Mirror(bucket, f"{bucket}2")
+
+
+def test_an_azure_container_is_no_login(source):
+    url = "abfs://models@account.dfs.core.windows.net/store"
+    assert without_secrets(url) == url
+    with pytest.raises(StoreError, match="needs another package"):
+        Mirror(source, url)
+    with pytest.raises(ValueError, match="in the environment"):
+        Mirror(source, "abfs://ann:hunter2@account/store")
