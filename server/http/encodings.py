@@ -17,7 +17,7 @@ import orjson
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from kvexport.dtypes import Array, DType, is_float, name_of, raw_bytes
+from kvexport.dtypes import Array, DType, is_float, name_of
 from kvexport.errors import RequestError
 from kvexport.server.settings import MIB
 
@@ -64,10 +64,12 @@ class Reply(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """A slow reader's reply waits here, where it is counted, and not in the socket's buffer."""
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        for piece in self.pieces:
-            for start in range(0, len(piece), MIB):
-                await send({"type": "http.response.body", "body": piece[start : start + MIB], "more_body": True})
-        await send({"type": "http.response.body", "body": b""})
+        pieces = self.pieces
+        if self.size > MIB:
+            pieces = [memoryview(piece)[at : at + MIB] for piece in pieces for at in range(0, len(piece), MIB)]
+        for piece in pieces[:-1]:
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body", "body": pieces[-1]})
 
 
 def document(content: Any, media_type: str = JSON) -> Reply:
@@ -77,7 +79,7 @@ def document(content: Any, media_type: str = JSON) -> Reply:
     arrays: list[Piece] = []
 
     def leave_gap(array: Array) -> msgspec.Raw:
-        arrays.append(raw_bytes(array).data)
+        arrays.append(array.ravel().view(np.uint8).data)
         return msgspec.Raw(_BIN_32 + array.nbytes.to_bytes(4, "big") + _GAP)
 
     *between, last = msgspec.msgpack.encode(content, enc_hook=leave_gap).split(_GAP)

@@ -130,8 +130,10 @@ async def get_tensors(model: str, posted: Posted, service: Served) -> Response:
 
 def entry_reply(result: Rows | Best, media_type: str) -> messages.TableRows | messages.TableBest:
     if isinstance(result, Rows):
-        vectors, found = spelled(result.vectors, media_type), spelled(result.found, media_type)
-        return messages.TableRows(dtype_name(result.vectors.dtype), result.vectors.shape, vectors, found)
+        vectors, found = result
+        return messages.TableRows(
+            dtype_name(vectors.dtype), vectors.shape, spelled(vectors, media_type), spelled(found, media_type)
+        )
     keys, scores = spelled(result.keys, media_type), spelled(result.scores, media_type)
     return messages.TableBest(
         key_type_of(result.keys.dtype), dtype_name(result.scores.dtype), result.keys.shape, keys, scores

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from itertools import islice
+from operator import is_
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from kvexport.errors import EntryError, RequestError
 from kvexport.search.ranking import Best
-from kvexport.server.messages import LookupRequest
+from kvexport.server.messages import LookupRequest, TableQuery
 from kvexport.server.service import entries, metrics
 from kvexport.server.service.limits import check_aliases, check_keys, check_reply, check_searches, reply_bytes
 from kvexport.server.settings import MIB, Settings
@@ -19,6 +21,7 @@ from kvexport.snapshots.snapshot import Snapshot
 _SMALL_KEYS = 4096
 _SMALL_ENTRIES = 64
 _SMALL_REPLY_BYTES = 2 * MIB
+_NO_OPTIONS = astuple(TableQuery())[1:]
 
 
 class Answer(Struct):
@@ -40,16 +43,18 @@ class Lookup:
             check_aliases(sum(asked.table is not None for asked in request.tables.values()))
         keys, size, tables, is_small = 0, 0.0, snapshot.tables, len(request.tables) <= _SMALL_ENTRIES
         for name, asked in request.tables.items():
-            info = snapshot.table_info(name if asked.table is None else asked.table, by_row=asked.by_row)
-            if asked.top is None:
-                self._entries[name], rows = entries.of_rows(asked, info, settings)
+            if (info := tables.get(name)) and all(map(is_, astuple(asked)[1:], _NO_OPTIONS)):  # As most entries are.
+                self._entries[name] = bare = entries.of_keys(asked.keys, info)
+                rows = len(bare)
             else:
-                self._entries[name], rows, excluded = entries.of_search(asked, asked.top, info, settings)
-                self.is_search, keys = True, keys + excluded
+                info = snapshot.table_info(name if asked.table is None else asked.table, by_row=asked.by_row)
+                is_small &= info.name in tables  # A plain matrix is read in chunks far larger than its rows.
+                self.is_search |= asked.top is not None
+                self._entries[name], rows, excluded = entries.with_options(asked, info, settings)
+                keys += excluded
             keys += rows
             # Rows that are pooled or scored are still read, so they count although the reply lacks them.
             size += reply_bytes(info, rows * info.dim, as_text and asked.dot is None and asked.cosine is None)
-            is_small &= info.name in tables  # A plain matrix is read in chunks far larger than its rows.
         check_keys(keys, settings)
         check_reply(size, settings)
         self.keys, self._size = keys, size
