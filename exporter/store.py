@@ -10,14 +10,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from kvexport.backends.connect import DEFAULT_TIMEOUT, open_backend
+from kvexport.commands import erase as erasure
+from kvexport.commands.clearing import repack
 from kvexport.commands.copy import copy
 from kvexport.commands.export import export as export_checkpoint
 from kvexport.commands.model_names import default_model_name, require_same_source
 from kvexport.commands.verify import Verdict, verify
 from kvexport.commands.watch import Watcher
-from kvexport.erasure import commands as erasure
-from kvexport.erasure import record
-from kvexport.erasure.clearing import repack
+from kvexport.erasure.record import require_cleared
 from kvexport.errors import NotFoundError, OptionError, StoreError
 from kvexport.format.catalog import LIVE
 from kvexport.format.retention import Retention
@@ -30,7 +30,6 @@ from kvexport.snapshots.library import Library
 from kvexport.streams.catch_up import catch_up, finish_export
 from kvexport.streams.stream import Stream
 from kvexport.versions import cleanup, labels
-from kvexport.versions.erased import require_cleared
 from kvexport.versions.history import ModelInfo, model_info
 from kvexport.versions.lease import Lease
 from kvexport.versions.model import Address, Model
@@ -42,6 +41,7 @@ from kvexport.writer.publish import Origin
 from kvexport.writer.staging import job_parts
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
     from datetime import datetime
 
     from kvexport.dtypes import Array
@@ -226,7 +226,7 @@ class Store:
         """Point a label at a version. Promoting to live lifts a hold."""
         found = self._existing(model)
         while (number := labels.promote(found, version, label)) is None:
-            version = catch_up(found, found.version(found.catalog(), version), PublishOptions()).version
+            version = catch_up(found, version, PublishOptions()).version
         return number
 
     def resume(self, model: str) -> int:
@@ -272,22 +272,33 @@ class Store:
         return cleanup.delete_model(found) if version is None else [cleanup.delete_version(found, version)]
 
     def erase(
-        self, model: str, table: str, keys: Keys, *, cancel_exports: bool = False, progress: Progress | None = None
+        self,
+        model: str,
+        table: str | Iterable[str],
+        keys: Keys,
+        *,
+        by_row: bool = False,
+        cancel_exports: bool = False,
+        progress: Progress | None = None,
     ) -> erasure.ErasureReport:
-        """Remove keys from every version, and keep them out of later ones. If it is interrupted, call it again."""
+        """Remove keys from every version, and keep them out of later ones. If it is interrupted, call it again.
+
+        Several tables take one pass. `by_row` is for a matrix that hashes its ids.
+        """
+        tables, by_row = [table] if isinstance(table, str) else list(table), bool(checked("by_row", by_row, bool))
         found, cancel = self._existing(model), bool(checked("cancel_exports", cancel_exports, bool))
         try:
-            return erasure.erase(found, table, keys, cancel_exports=cancel, progress=progress)
+            return erasure.erase(found, tables, keys, by_row=by_row, cancel_exports=cancel, progress=progress)
         finally:
             with suppress(NotFoundError, StoreError):
                 self._library.refresh(found)
 
-    def erased(self, model: str) -> list[record.ErasedInfo]:
+    def erased(self, model: str) -> list[erasure.ErasedInfo]:
         """The tables that have erased keys."""
-        return record.erased_tables(self._existing(model))
+        return erasure.erased_tables(self._existing(model))
 
     def is_erased(self, model: str, table: str, keys: Keys) -> Array:
-        return record.are_erased(self._existing(model), table, keys)
+        return erasure.are_erased(self._existing(model), table, keys)
 
     def lift(self, model: str, table: str, keys: Keys) -> int:
         """Let erased keys be written again. Returns how many of them were erased."""

@@ -28,11 +28,21 @@ _KEYS_ALLOWED = {"ignore_unknown_options": True, "help_option_names": ["--help"]
 @click.argument("model")
 @click.argument("table")
 @_with_keys
+@click.option("--table", "more", metavar="TABLE", multiple=True, help="Another table to erase them from, in one pass.")
+@click.option("--by-row", is_flag=True, help="The keys are row numbers of a matrix that hashes its ids.")
 @click.option("--cancel-exports", is_flag=True, help="End the exports in progress, which may hold the keys' bytes.")
 @click.option("--yes", is_flag=True, help="Confirm: the rows cannot be brought back.")
 @reporting
 def erase(
-    model: str, table: str, cancel_exports: bool, yes: bool, store: str | None, as_json: bool, **given: Any
+    model: str,
+    table: str,
+    more: tuple[str, ...],
+    by_row: bool,
+    cancel_exports: bool,
+    yes: bool,
+    store: str | None,
+    as_json: bool,
+    **given: Any,
 ) -> None:
     """Remove keys from every version, and keep them out of later ones."""
     if not (keys := _keys(**given)):
@@ -40,12 +50,17 @@ def erase(
     if not yes:
         raise click.UsageError("erasing cannot be undone; add --yes to confirm")
     with kvexport.open_store(store) as opened, progress_display() as progress:
-        report = opened.erase(model, table, keys, cancel_exports=cancel_exports, progress=progress)
+        report = opened.erase(
+            model, [table, *more], keys, by_row=by_row, cancel_exports=cancel_exports, progress=progress
+        )
     if as_json:
         print_json(report)
     else:
         rewritten = count(len(report.rewritten), "version")
-        say(f"Erased {count(report.keys, 'key')} from {report.table} of {model}, and rewrote {rewritten}.")
+        tables = ", ".join(report.found or [report.table])
+        say(f"Erased {count(report.keys, 'key')} from {tables} of {model}, and rewrote {rewritten}.")
+        for name, found in report.found.items():
+            say(f"{name} had {found:,} of them.")
 
 
 @click.command(context_settings=_KEYS_ALLOWED)

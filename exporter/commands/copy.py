@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from kvexport.erasure.record import require_cleared
 from kvexport.format.catalog import Version
 from kvexport.options import WriteOptions
-from kvexport.versions.erased import require_cleared
 from kvexport.versions.lease import Lease
 from kvexport.versions.model import Model
 from kvexport.workers.tasks import Progress

@@ -21,13 +21,12 @@ from kvexport.commands.renaming import renamed
 from kvexport.dtypes import name_of
 from kvexport.errors import CheckpointError
 from kvexport.findings import Finding, note, refusal, to_paste
-from kvexport.format.manifest import KeyMap
+from kvexport.format.manifest import KeyMap, vocabulary_name
 from kvexport.format.totals import Totals
 from kvexport.options import ExportOptions, deciding_content, flag
 from kvexport.rules import as_list, matches, parse_rules
 from kvexport.tables.layouts import LAYOUTS
 from kvexport.writer.forms import choose
-from kvexport.writer.key_maps import vocabulary_name
 from kvexport.writer.staging import Declared, Part
 
 _GLOBS = ("include", "exclude", "table", "no_table", "by_row")

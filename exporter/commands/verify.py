@@ -10,22 +10,20 @@ from functools import cache
 from kvexport.commands.inherited import inherited
 from kvexport.commands.read import read_source
 from kvexport.commands.source import Source
+from kvexport.erasure.record import read_erased, require_cleared
 from kvexport.errors import StoreError
 from kvexport.format.catalog import Version
-from kvexport.format.codes import EVERYTHING
 from kvexport.format.manifest import Entry, KeyMap, Manifest
 from kvexport.format.records import Records
 from kvexport.format.totals import Totals
 from kvexport.options import ExportOptions
+from kvexport.tables.opened import Opener
 from kvexport.tables.stored import StoredEntry
-from kvexport.versions.erased import read_erased, require_cleared
 from kvexport.versions.model import Model
 from kvexport.workers.tasks import HERE, Progress, Runner
 from kvexport.workers.workspace import Workspace
 from kvexport.writer.leave_out import leave_out
 from kvexport.writer.plan import Plan, plan_all
-from kvexport.writer.report import Report
-from kvexport.writer.tally import Tally
 
 
 @dataclass
@@ -48,9 +46,10 @@ def verify(
     records = sum(entry.totals.records for entry in manifest.entries.values())
     verdict = Verdict(model.name, version.number, len(manifest.entries), records)
     done, total = 0, sum(entry.nbytes for entry in manifest.entries.values())
+    opened = Opener().open(model.shelf, manifest)
     for name, entry in manifest.entries.items():
         try:
-            for batch in reread(StoredEntry(model.shelf, name, entry)):
+            for batch in reread(opened.pop(name)):
                 done += len(batch) * entry.nbytes // max(1, entry.totals.records)
                 if progress:
                     progress("verifying", min(done, total), total)
@@ -81,7 +80,7 @@ def _differences(
         part = read_source(Runner(workspace, HERE, progress), source)
         whole = plan_all(workspace, part, source.options, {}, partial=False)
         erasures = read_erased(model, model.catalog()).tables
-        left, part.key_maps = leave_out(workspace, erasures, whole, part.key_maps, {}, Report(model.name))
+        left, part.key_maps = leave_out(workspace, erasures, whole, part.key_maps, {})
         plans = {plan.name: plan for plan in left}
         for name, entry in manifest.entries.items():
             if name not in plans and not entry.is_vocabulary:
@@ -114,8 +113,7 @@ def _difference(workspace: Workspace, plan: Plan, stored: Entry) -> str | None:
     if form != stored.form:
         ours, theirs = (f"{f.dtype} {list(f.shape or [f.width])} stored as {f.stored}" for f in (stored.form, form))
         return f"it is {ours}, and an export would now make it {theirs} ({'a' if plan.entry.table else 'no'} table)"
-    batches = plan.feed.records(workspace, EVERYTHING, Tally())
-    totals = sum(map(Totals.content_of, batches), Totals())
+    totals = sum(map(Totals.content_of, plan.records(workspace)), Totals())
     if totals.records != stored.totals.records:
         return f"it has {stored.totals.records} rows, and the source {totals.records}"
     return None if totals.same_content(stored.totals) else "some keys or values are not the same"

@@ -9,9 +9,9 @@ from kvexport.checkpoints.columns.text import quoted
 from kvexport.checkpoints.vocabularies.opening import readings_of_file
 from kvexport.checkpoints.vocabularies.reading import Reading
 from kvexport.checkpoints.vocabularies.sources import files_named
+from kvexport.erasure.hashes import MAX_KEYS
 from kvexport.errors import CheckpointError
 from kvexport.findings import to_paste
-from kvexport.format.erasures import MAX_KEYS
 
 
 def keys_in(source: str, encoding: str | None) -> list[Any]:

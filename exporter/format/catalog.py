@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import uuid
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,6 +12,8 @@ from kvexport.format.envelope import ERASURES, STREAMS
 from kvexport.names import NUMBER
 
 LIVE = "live"
+BEHIND = "its run has streamed later steps, which have to be laid over it first"
+COMPACTION, CATCH_UP = "compaction", "catching up"  # Kinds of work in progress.
 
 
 class Version(Struct, frozen=True):
@@ -65,6 +68,9 @@ class Catalog(Struct):
     removed: list[str] = []  # The fingerprints of the last versions that went, which `watch` must not bring back.
     waiting: list[int] = []  # Versions that were held back, each of which has all of the one before. Newest last.
     paused: str | None = None  # The run whose updates wait after a rollback.
+    rolled_back: bool = False  # The live version came by a rollback, so whatever stream comes next is paused.
+    streams: dict[str, Pending] = {}  # The open ones, each with its run as its work. They hold nothing back.
+    restarted: int = 0  # The last version with which a trainer started again.
     positions: dict[str, int] = {}  # How far streams have read each of their sources.
     promoted: dict[int, float] = {}  # When versions went live, if that was not when they were made.
     rewinds: int = 0  # How often a rollback or a promotion has put another version in the head's place.
@@ -117,7 +123,7 @@ class Catalog(Struct):
         if label == LIVE and self.labels.get(LIVE, number) != number:
             self.previously_live.append(self.labels[LIVE])
         if label == LIVE:
-            self.waiting = []
+            self.waiting, self.rolled_back = [], False
         self.labels[label] = number
 
     def forget(self, numbers: set[int]) -> None:
@@ -127,6 +133,11 @@ class Catalog(Struct):
         self.previously_live = [number for number in self.previously_live if number not in numbers]
         self.waiting = [number for number in self.waiting if number not in numbers]
         self.promoted = {number: at for number, at in self.promoted.items() if number not in numbers}
+
+
+def object_name(export: str, kind: str) -> str:
+    """No two attempts share a name, so a late retry cannot touch what was published."""
+    return f"{export}.{kind}-{uuid.uuid4().hex[:12]}"
 
 
 def export_of(name: str) -> str:

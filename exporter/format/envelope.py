@@ -9,9 +9,10 @@ from kvexport.backends.contract import Blobs
 from kvexport.backends.errors import BadObjectError, GoneError
 from kvexport.errors import StoreError
 
-FORMAT = 2
-# These are what format 2 added.
-KEY_MAPS, QUANTISED, PACKED, STREAMS, ERASURES = FEATURES = ("key-maps", "quantised", "packed", "streams", "erasures")
+FORMAT = 3
+KEY_MAPS, QUANTISED, PACKED, STREAMS, ERASURES = _OF_2 = ("key-maps", "quantised", "packed", "streams", "erasures")
+ADDED_IDS, BLANK_ROWS, AMENDMENTS = _OF_3 = ("added-ids", "blank-rows", "amendments")
+FEATURES = _OF_2 + _OF_3
 
 Document = TypeVar("Document")
 

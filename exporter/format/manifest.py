@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from kvexport.backends.contract import MAX_BUCKETS
 from kvexport.dtypes import KeyType
 from kvexport.format.encodings import AFFINE
-from kvexport.format.envelope import KEY_MAPS, PACKED, QUANTISED, STREAMS
+from kvexport.format.envelope import ADDED_IDS, BLANK_ROWS, KEY_MAPS, PACKED, QUANTISED, STREAMS
 from kvexport.format.fallbacks import Fallback
 from kvexport.format.form import Form
 from kvexport.format.totals import Totals
@@ -126,6 +126,18 @@ class KeyMap(Struct, frozen=True):
     added: str | None = None  # A hidden keyed entry with the rows of the ids that have none in the matrix.
 
 
+class Kept(Struct, frozen=True, array_like=True):
+    """What an entry of an amendment takes over from the manifest that it amends."""
+
+    layers: int  # So many come before its own.
+    blank: bool
+
+
+def vocabulary_name(first_map: str) -> str:
+    """A vocabulary is an entry too. It is named after the first key map that uses it."""
+    return f"ids of {first_map}"
+
+
 StepsOf = Literal["ids", "rows", "numbered rows"]
 
 
@@ -153,11 +165,15 @@ class Manifest(Struct):
     steps: dict[str, Entry] = {}  # At which step each key was last streamed, since the last full export.
     full_step: int | None = None  # That of the full export that this version descends from.
     delta_step: int | None = None  # The latest of the deltas since then that no stream wrote.
+    amends: str | None = None  # Only as it is stored: it has just what differs from this manifest.
+    kept: dict[str, Kept] = {}
 
     def requires(self) -> tuple[str, ...]:
         quantised = any(entry.form.stored in AFFINE for entry in self.entries.values())
         streamed = bool(self.log or self.steps) or any(entry.step is not None for entry in self.entries.values())
         used = {KEY_MAPS: bool(self.key_maps), QUANTISED: quantised, PACKED: True, STREAMS: streamed}
+        used[ADDED_IDS] = any(key_map.added for key_map in self.key_maps.values())
+        used[BLANK_ROWS] = any(entry.blank for entry in self.entries.values())
         return tuple(feature for feature, is_used in used.items() if is_used)
 
     def all_entries(self) -> dict[str, Entry]:
@@ -205,6 +221,10 @@ class Manifest(Struct):
     def tie_of(self, name: str) -> object:
         """It is the same for tied weights, which share their layers."""
         return self.entries[name].layers or name
+
+    def matrix_of(self, table: str) -> str:
+        """The entry that has a table's rows."""
+        return self.key_maps[table].matrix if table in self.key_maps else table
 
     def layers(self) -> Iterator[Layer]:
         return (layer for entry in self.all_entries().values() for layer in entry.layers)

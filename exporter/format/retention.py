@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 
 from kvexport.errors import OptionError
-from kvexport.format.catalog import LIVE, Catalog
+from kvexport.format.catalog import BEHIND, CATCH_UP, LIVE, Catalog
 
 MAX_STREAMED = 1000  # Each reader and each commit handles the whole catalog, so it must not grow by the second.
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -56,7 +56,11 @@ def surplus(catalog: Catalog) -> set[int]:
 
 
 def _held(catalog: Catalog) -> set[int]:
-    return {*catalog.labels.values(), *catalog.waiting[-1:]}
+    """A full version that is behind its run stays until it has caught up, or a later one has taken its place."""
+    head, works = catalog.head(), catalog.pending.values()
+    behind = (v.number for v in catalog.versions if BEHIND in v.held_back and head and v.number > head.full)
+    catching_up = (work.base.number for work in works if work.work == CATCH_UP and work.base)
+    return {*catalog.labels.values(), *catalog.waiting[-1:], *behind, *catching_up}
 
 
 def _seconds(duration: str | float) -> float:

@@ -10,8 +10,9 @@ from contextlib import contextmanager, suppress
 
 from kvexport.backends.errors import BadObjectError
 from kvexport.errors import EntryError
+from kvexport.format import envelope
 from kvexport.format.catalog import Catalog, Version
-from kvexport.format.manifest import Layer
+from kvexport.format.manifest import Layer, Manifest
 from kvexport.mirror import transfer
 from kvexport.mirror.checks import check_layers
 from kvexport.mirror.places import Bucket, Directory, Files
@@ -64,7 +65,7 @@ class Objects:
         failures: Failures = {}
         self._suspects = set()
         unknown = [version for version in catalog.versions if version.manifest not in self._uses]
-        self._send_all({version.manifest for version in unknown}, failures)
+        self._send_manifests({version.manifest for version in unknown}, failures)
         for version in unknown:
             if version.manifest not in failures:
                 with _noting(failures, version.manifest):
@@ -119,16 +120,27 @@ class Objects:
 
     def _learn(self, version: Version) -> None:
         if version.manifest not in self._uses:
-            manifest = self._model.manifest(version)
+            stored = self._model.stored(version)
             # A stream's versions name the same batches hundreds of times over.
-            self._uses[version.manifest] = (version.manifest, *map(sys.intern, manifest.objects()))
-            self._segments.update(manifest.segments)
+            self._uses[version.manifest] = tuple(map(sys.intern, stored.objects()))
+            self._segments.update(stored.manifest.segments)
 
     def _recheck_blob(self, name: str) -> None:
         try:
             transfer.check_blob(self._model.shelf.get(name) or b"", name)
         except BadObjectError:
             self._whole.discard(name)
+
+    def _send_manifests(self, names: set[str], failures: Failures) -> None:
+        """With those that they amend, whose own versions may be pruned."""
+        seen = set[str]()
+        while names := names - seen:
+            self._send_all(names, failures)
+            seen, sent, names = seen | names, names - failures.keys(), set()
+            for name in sent:
+                with _noting(failures, name):
+                    amends = envelope.load(self._model.shelf, name, Manifest, f"the manifest {name}").amends
+                    names |= {amends} - self._vouched if amends else set()
 
     def _send_all(self, names: Set[str], failures: Failures) -> None:
         def send(name: str) -> None:

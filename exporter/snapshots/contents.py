@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from kvexport.erasure.hashes import Erasures
+from kvexport.erasure.reach import Reach
 from kvexport.errors import Missing, NotFoundError, RequestError
-from kvexport.format.erasures import Erasures
 from kvexport.format.manifest import Manifest, full_names
-from kvexport.format.reach import Reach
 from kvexport.lazy import lazy
 from kvexport.snapshots.info import TableInfo, TensorInfo, tensor_info
 from kvexport.snapshots.tables import Erased, MappedTable, Matrix, OddMatrix, Table

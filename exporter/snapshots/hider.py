@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from weakref import WeakKeyDictionary
 
+from kvexport.erasure.record import Erased, read_erased
 from kvexport.format.catalog import Catalog
 from kvexport.memory import LOCK
 from kvexport.snapshots.snapshot import Snapshot
-from kvexport.versions.erased import Erased, read_erased
 from kvexport.versions.model import Model
 
 _NONE = None, Erased()

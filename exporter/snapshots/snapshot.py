@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from kvexport.backends.warming import warm
 from kvexport.dtypes import Array
+from kvexport.erasure.hashes import Erasures
 from kvexport.errors import EntryError, NotFoundError, RequestError, StoreError
 from kvexport.format.envelope import STREAMS
-from kvexport.format.erasures import Erasures
 from kvexport.format.manifest import KeyMap, Manifest
 from kvexport.keys import Keys, as_keys
 from kvexport.memory import LOCK

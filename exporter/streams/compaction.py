@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from dataclasses import replace as changed
 
 from msgspec.structs import replace
 
-from kvexport.format.catalog import Catalog
-from kvexport.format.envelope import STREAMS
-from kvexport.format.manifest import Entry, Manifest
+from kvexport.format.catalog import COMPACTION, Catalog, Version
+from kvexport.format.manifest import Entry, Layer, Manifest
 from kvexport.format.records import Records
 from kvexport.format.totals import Totals
 from kvexport.tables.layouts import layout_in
@@ -22,6 +19,7 @@ from kvexport.tables.stored import StoredEntry
 from kvexport.versions.cleanup import clear_abandoned, is_abandoned
 from kvexport.versions.lease import Lease
 from kvexport.versions.model import Model
+from kvexport.versions.successors import successor, swap_in
 from kvexport.workers.tasks import HERE, Runner
 from kvexport.workers.workspace import Workspace
 from kvexport.writer.build import build
@@ -31,7 +29,6 @@ from kvexport.writer.plan import Plan
 from kvexport.writer.report import Report
 from kvexport.writer.tally import Tally
 
-COMPACTION = "compaction"
 # Training writes the same rows again and again. Rewriting a table any sooner would cost more than the stream carries.
 _MOST_CHANGED = 1.5
 
@@ -44,13 +41,9 @@ def compact(model: Model, opener: Opener, *, wait: bool = False) -> None:
     rivals = [pending for pending in model.catalog().pending.values() if pending.work == COMPACTION]
     if any(map(is_abandoned, rivals)):
         clear_abandoned(model)
-    lease = Lease.begin(model, "live", COMPACTION)
-    try:
-        lease.keep()
+    with Lease.begin(model, "live", COMPACTION) as lease:
         if _compacting(model)[:1] == [lease.export]:
             _compact(lease, opener)
-    finally:
-        lease.give_up()
     while wait and _compacting(model):
         time.sleep(0.1)
 
@@ -67,13 +60,24 @@ def _compact(lease: Lease, opener: Opener) -> None:
     if not start.log:
         return
     logged = [stored for stored in opener.open(model.shelf, start).values() if stored.below]
-    plans = list(map(_plan, logged))
-    layout = layout_in(model.backend)
-    entries, segments = build(Runner(workspace, HERE), plans, layout, Report(model.name))
+    plans, first_with = [], dict[tuple[Layer, ...], str]()
+    for stored in logged:  # Tied weights stay on the same layers.
+        twin = first_with.setdefault(stored.entry.layers, stored.name)
+        plans.append(changed(_plan(stored), same_as=None if twin == stored.name else twin))
+    entries, segments = build(Runner(workspace, HERE), plans, layout_in(model.backend), Report(model.name))
     model.shelf.prefetch(list(segments))
-    compacted = partial(_compacted, start, logged[0].log.seeds(), entries, segments)
-    while not _swap_in(lease, workspace.new_name("manifest"), compacted):
-        pass
+    seeds = logged[0].log.seeds()
+
+    def the_head(catalog: Catalog) -> list[Version]:
+        return list(filter(None, [catalog.head()]))
+
+    def compacted(head: Version) -> Version:
+        """If the head has left the start's log behind, the work is simply dropped."""
+        if not (manifest := _compacted(start, seeds, entries, segments, model.manifest(head))):
+            return head
+        return replace(successor(lease, head, manifest)[0], compacted=True)
+
+    swap_in(lease, the_head, lambda heads: list(map(compacted, heads)))
 
 
 def _plan(stored: StoredEntry) -> Plan:
@@ -102,30 +106,6 @@ class _OpenFeed:
         return self.stored.scan(span, self.oldest)
 
 
-def _swap_in(lease: Lease, name: str, compacted: Callable[[Manifest], Manifest | None]) -> bool:
-    """False if the head moved meanwhile. If it has left the start's log behind, the work is simply dropped."""
-    model = lease.model
-    turn = Lease.in_turn(model, Path(tempfile.gettempdir()))
-    try:
-        head = turn.pending.base
-        if not head or not (manifest := compacted(model.manifest(head))):
-            return True
-        model.store_manifest(name, manifest)
-        # It stays stamped, since earlier releases know nothing of its run either.
-        requires = tuple(dict.fromkeys((*manifest.requires(), STREAMS)))
-
-        def swap(catalog: Catalog) -> bool:
-            lease.check(catalog)
-            catalog.pending.pop(turn.export, None)
-            if catalog.head() == head:
-                catalog.replace_version(replace(head, manifest=name, compacted=True, requires=requires))
-            return any(version.manifest == name for version in catalog.versions)
-
-        return model.update(swap)
-    finally:
-        turn.give_up()
-
-
 def _compacted(
     start: Manifest, logged: set[int], entries: Mapping[str, Entry], segments: Mapping[str, int], head: Manifest
 ) -> Manifest | None:
@@ -135,7 +115,7 @@ def _compacted(
     """
     if head.log[: len(start.log)] != start.log:
         return None
-    changed, before = {}, start.all_entries()
+    entries_now, before = {}, start.all_entries()
     seeds = {layer.seed: name for name, entry in before.items() if (layer := entry.log_layer)}
     for name, entry in head.all_entries().items():
         if (layer := entry.log_layer) and layer.seed in logged:
@@ -145,6 +125,6 @@ def _compacted(
             if entry.layers[:-1] != old.layers[:-1]:
                 return None
             since = replace(layer, records=layer.records - old.layers[-1].records, below=compacted.totals)
-            changed[name] = replace(entry, layers=compacted.layers + (since,) * bool(since.records))
+            entries_now[name] = replace(entry, layers=compacted.layers + (since,) * bool(since.records))
     rest = replace(head, log=head.log[len(start.log) :], log_bytes=head.log_bytes - start.log_bytes)
-    return rest.with_entries(changed, segments)
+    return rest.with_entries(entries_now, segments)

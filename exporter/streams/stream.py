@@ -8,18 +8,20 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, contextmanager
 from types import TracebackType
 from typing import Any
 
+from kvexport.commands.erase import are_erased
+from kvexport.dtypes import Array
 from kvexport.errors import CheckpointError, NotFoundError, OptionError, StoreError
 from kvexport.format.catalog import LIVE
+from kvexport.format.manifest import Manifest
 from kvexport.keys import Keys
 from kvexport.options import WriteOptions, check_run, checked
 from kvexport.snapshots.snapshot import Snapshot
-from kvexport.streams.commits import NO_STEP, Committer, HeldBackError
-from kvexport.streams.updates import Call, Update
+from kvexport.streams.commits import Committer, Group, HeldBackError
+from kvexport.streams.updates import NO_STEP, Call
 from kvexport.streams.upkeep import Upkeep
 from kvexport.tables.opened import Opener
 from kvexport.versions.admission import FencedError
@@ -30,15 +32,6 @@ COMMIT_BYTES = 8 << 20  # This much is published without waiting for the interva
 MAX_BUFFER_BYTES = 64 << 20  # Beyond it, calls wait for the store.
 
 Refused = Callable[[Mapping[str, int], Exception], None]
-
-
-@dataclass
-class _Group:
-    """Updates that land in one version."""
-
-    updates: list[Update] = field(default_factory=list)
-    positions: Mapping[str, int] = field(default_factory=dict)
-    nbytes: int = 0
 
 
 class Stream:
@@ -57,17 +50,17 @@ class Stream:
             raise OptionError(f"interval is a number of seconds above 0, not {interval}")
         opener = Opener()
         self._committer = Committer(model, check_run(run), options, opener)
-        self.run, self._step = self._committer.run, NO_STEP
+        self.run, self._step = self._committer.run.name, NO_STEP
         self._model, self._interval, self._refused, self._pid = model, interval, refused, os.getpid()
         self._upkeep = Upkeep(model, opener, options.retention())
-        self._groups: list[_Group] = []
+        self._groups: list[Group] = []
         self._nbytes = 0
         self._in_doubt = 0  # So many of the oldest groups are of a commit that failed, yet may be stored.
         self._open_group = threading.local()
         self._buffering, self._committing, self._wake = threading.Lock(), threading.Lock(), threading.Event()
         self._trouble: Exception | None = None  # It is raised once, and the stream goes on.
         self._end: Exception | None = None  # Every call raises it.
-        self._is_closed = False
+        self._is_closed = self._has_begun = False
         threading.Thread(target=self._publish_regularly, name="kvexport-stream", daemon=True).start()
         atexit.register(self.close)
 
@@ -81,9 +74,10 @@ class Stream:
             self._stop()
 
     def add_rows(self, name: str, keys: Keys, vectors: Any, *, step: int | None = None, by_row: bool = False) -> None:
-        """Add or overwrite rows. Without a `step`, a call is of the last one that was given.
+        """Add or overwrite rows. A new id needs no row of its matrix.
 
-        With `by_row`, the keys are a matrix's row numbers even if a key map gives it ids.
+        Without a `step`, a call is of the last one that was given. With `by_row`, the keys are the trainer's row
+        numbers, also where the matrix has ids.
         """
         self._take("add_rows_by_number" if by_row else "add_rows", name, keys, vectors, step)
 
@@ -91,26 +85,31 @@ class Stream:
         self._take("delete_rows", name, keys, (), step)
 
     def add_keys(self, name: str, ids: Keys, rows: Keys, *, step: int | None = None) -> None:
-        """Give ids their rows in a table's key map."""
+        """Say which rows the trainer has given to these ids, so that `by_row` can be followed."""
         self._take("add_keys", name, ids, rows, step)
 
     def add(self, name: str, values: Any, *, step: int | None = None) -> None:
-        """Add or overwrite a whole tensor."""
+        """Add or overwrite a whole tensor. A matrix may have more rows than before."""
         self._take("add", name, (), values, step)
 
-    @contextmanager
-    def together(self, positions: Mapping[str, int] | None = None) -> Iterator[None]:
+    def together(self, positions: Mapping[str, int] | None = None) -> AbstractContextManager[None]:
         """The calls that this thread makes within it land in one version, or in none if it raises.
 
         `positions` say how far each source has been read with these calls, and are stored in the same swap.
         """
-        outer = getattr(self._open_group, "group", None)
-        group = self._open_group.group = _Group(positions=dict(positions or {}))
-        try:
-            yield
-        finally:
-            self._open_group.group = outer
-        self._add(group)
+        return self._grouped(Group(positions=dict(positions or {})))
+
+    def restart(self) -> AbstractContextManager[None]:
+        """Like `together`, for the calls that make the store equal to a trainer that starts again from a checkpoint.
+
+        The run's steps are forgotten, and all that the store then has counts as from before the next one given.
+        """
+        self._step = NO_STEP
+        return self._grouped(Group(restarts=True))
+
+    def erased(self, name: str, keys: Keys) -> Array:
+        """Tells which keys of a table are erased. The stream leaves their rows out."""
+        return are_erased(self._model, name, keys)
 
     @property
     def positions(self) -> dict[str, int]:
@@ -119,8 +118,9 @@ class Stream:
 
     @property
     def snapshot(self) -> Snapshot:
-        """The version that the stream last made, or else began from."""
-        return self._committer.snapshot()
+        """The version that the next commit will lie over. It is not the live one while the run is paused."""
+        head, manifest = self._model.head() or (None, Manifest({}, {}, {}))
+        return Snapshot.of(self._model, head.number if head else 0, manifest)
 
     def flush(self) -> int:
         """Publish now. Gives the live version's number, or 0 if there is none."""
@@ -142,25 +142,42 @@ class Stream:
         self._check_open()
         if (step := checked("step", step, int)) is not None and not 0 <= step < 1 << 63:
             raise OptionError(f"a step cannot be {step}")
-        update = self._committer.names.checked(call, name, keys, values, self._step if step is None else step)
+        update = self._committer.checked(call, name, keys, values, self._step if step is None else step)
         self._step = self._step if step is None else step
-        if len(update.steps):
-            self._add(_Group([update], {}, update.nbytes))
+        if len(update):
+            self._add(Group([update], nbytes=update.nbytes))
 
-    def _add(self, group: _Group) -> None:
-        if outer := getattr(self._open_group, "group", None):
-            outer.updates += group.updates
-            outer.positions, outer.nbytes = {**outer.positions, **group.positions}, outer.nbytes + group.nbytes
+    @contextmanager
+    def _grouped(self, group: Group) -> Iterator[None]:
+        outer, self._open_group.group = getattr(self._open_group, "group", None), group
+        try:
+            yield
+        finally:
+            self._open_group.group = outer
+        self._add(group)
+
+    def _add(self, group: Group) -> None:
+        if (outer := getattr(self._open_group, "group", None)) is not None:
+            outer.extend(group)
             return
+        if not self._has_begun:
+            self._begin(group)
         if self._nbytes > MAX_BUFFER_BYTES:
             self._publish()
         self._check_open()
         with self._buffering:
-            self._groups += [group] if group.updates or group.positions else []
+            self._groups += [group] if group else []
             self._nbytes += group.nbytes
         if self._nbytes > COMMIT_BYTES and not self._trouble:
             self._wake.set()
         self._raise_trouble()
+
+    def _begin(self, group: Group) -> None:
+        """Positions, rather than steps, say where a stream that has them goes on."""
+        steps = [int(update.steps[0]) for update in group.updates if update.steps[0] != NO_STEP]
+        if steps and not (group.restarts or group.positions):
+            self._committer.run.check_first_step(min(steps))
+        self._has_begun = bool(steps or group.restarts or group.positions)
 
     def _publish_regularly(self) -> None:
         due = time.monotonic() + self._interval
@@ -180,26 +197,28 @@ class Stream:
                 self._drop(self._in_doubt)
             left, self._in_doubt = len(self._groups), 0
             while left and not self._end:
-                count, nbytes = 0, 0
-                while count < left and nbytes < 2 * COMMIT_BYTES:
+                count, nbytes = 1, self._groups[0].nbytes
+                while count < left and nbytes < 2 * COMMIT_BYTES and not self._groups[count].restarts:
                     count, nbytes = count + 1, nbytes + self._groups[count].nbytes
                 try:
-                    self._upkeep.make_room(self._committer.manifest)
+                    self._upkeep.make_room(self._committer.head.manifest)
                     self._commit(self._groups[:count])
                 except Exception as error:
                     if isinstance(error, FencedError) or not isinstance(error, StoreError):
                         self._end = error
                     raise
                 left -= count
-                self._upkeep.after_commit(self._committer.manifest)
+                self._upkeep.after_commit(self._committer.head.manifest, nbytes)
             if isinstance(self._trouble, StoreError):
                 self._trouble = None  # It has passed.
 
-    def _commit(self, groups: list[_Group]) -> None:
+    def _commit(self, groups: list[Group]) -> None:
         """They are the oldest in the buffer. If the model cannot take them, halving finds the one that is to blame."""
-        positions = {source: position for group in groups for source, position in group.positions.items()}
+        whole = Group()
+        for group in groups:
+            whole.extend(group)
         try:
-            self._store([update for group in groups for update in group.updates], positions, len(groups))
+            self._store(whole, len(groups))
         except (ValueError, NotFoundError) as error:
             if len(groups) > 1:
                 self._commit(groups[: len(groups) // 2])
@@ -207,13 +226,13 @@ class Stream:
                 return
             if not self._refused:
                 raise CheckpointError(f"{error}. The stream has ended, with all that came before published") from None
-            self._refused(positions, error)
-            self._store([], positions, 1)
+            self._refused(whole.positions, error)
+            self._store(Group(positions=whole.positions), 1)
 
-    def _store(self, updates: list[Update], positions: Mapping[str, int], groups: int) -> None:
+    def _store(self, group: Group, groups: int) -> None:
         try:
-            if updates or positions:  # A refused group may leave nothing.
-                self._committer.commit(updates, positions)
+            if group:  # A refused one may leave nothing.
+                self._committer.commit(group)
         except HeldBackError as error:
             self._trouble = error
         except StoreError:
@@ -246,3 +265,4 @@ class Stream:
                 log.warning("the last %d calls of a stream to %r were not published", calls, self._model.name)
             self._groups, self._in_doubt = [], 0
         self._upkeep.stop()
+        self._committer.run.leave()

@@ -15,7 +15,7 @@ from kvexport.versions.model import Model
 COMPACT_BYTES = 128 << 20  # Each reader holds a log in memory, and reads all its batches when it starts.
 COMPACT_BATCHES = 256
 _BEHIND = 3  # If the log grows to this many times that, commits wait for compaction.
-_SWEEP_SHARE = 16  # A sweep reads every manifest, so it waits for this share of the versions to be new.
+_SWEEP_FULLNESS = 0.25  # A sweep reads every manifest, and frees little until the versions of a whole log have gone.
 
 
 class Upkeep:
@@ -23,12 +23,12 @@ class Upkeep:
         self._model, self._opener, self._retention = model, opener, retention
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
-        self._unswept = 0  # Commits.
+        self._unswept = 0.0  # How much was committed since, as a share of a full log.
 
-    def after_commit(self, manifest: Manifest) -> None:
-        self._unswept += 1
+    def after_commit(self, manifest: Manifest, nbytes: int) -> None:
+        self._unswept += max(nbytes / COMPACT_BYTES, 1 / COMPACT_BATCHES)
         if not (self._thread and self._thread.is_alive()):
-            compacts, sweeps = _fullness(manifest) >= 1, self._is_sweep_due(4)
+            compacts, sweeps = _fullness(manifest) >= 1, self._is_sweep_due()
             if compacts or sweeps:
                 self._unswept *= not sweeps
                 self._thread = threading.Thread(target=self._work, args=(compacts, sweeps), name="kvexport-upkeep")
@@ -56,11 +56,10 @@ class Upkeep:
         if self._thread:
             self._thread.join()
 
-    def _is_sweep_due(self, least: int) -> bool:
-        if self._unswept < least:
+    def _is_sweep_due(self) -> bool:
+        if self._unswept < _SWEEP_FULLNESS:
             return False
-        versions = len(self._model.catalog().versions)
-        return (bool(self._retention) or versions >= MAX_STREAMED) and self._unswept >= versions // _SWEEP_SHARE
+        return bool(self._retention) or (self._unswept >= 1 and len(self._model.catalog().versions) >= MAX_STREAMED)
 
     def _work(self, compacts: bool, sweeps: bool) -> None:
         try:

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
 from kvexport.errors import ConflictError
 from kvexport.findings import to_paste
-from kvexport.format.catalog import LIVE, Catalog, Version
+from kvexport.format.catalog import BEHIND, LIVE, Catalog, Version
 from kvexport.format.envelope import STREAMS
-from kvexport.versions.lease import Lease
+from kvexport.versions.lease import LEASE_SECONDS, TURN_SECONDS, Lease
 
 ON_HOLD = "the model is on hold after a rollback (promote a version to lift the hold)"
 PAUSED = "its run is paused after a rollback (`kvexport resume` lets it go on)"
-BEHIND = "its run has streamed later steps, which have to be laid over it first"
 NO_STEP = "its run is being streamed, and without --step there is no telling which streamed rows are newer"
+RESTARTED = "its trainer started again while it was being exported, so it may be of steps that were abandoned"
 WAITS = (ON_HOLD, PAUSED, BEHIND, NO_STEP)  # These reasons say nothing against the version itself.
+
+Result = TypeVar("Result")
 
 
 class OvertakenError(ConflictError):
@@ -26,10 +28,6 @@ class OvertakenError(ConflictError):
 
 class FencedError(ConflictError):
     """A stream may never write again."""
-
-
-# For each source, the position that a stream expects to find and the one that it stores.
-Moves = Mapping[str, tuple[int | None, int]]
 
 
 class ErasedError(OvertakenError):
@@ -45,8 +43,18 @@ class Admission(NamedTuple):
     label: str | None
     stage: bool
     adds_up: bool  # Whether the next delta should lie over it, even if it is held back.
-    positions: Moves
     checked_against: Version | None
+    also: Callable[[Catalog, Version], None] | None  # What a stream changes in the catalog with the version.
+
+
+def patiently(attempt: Callable[[float], Result]) -> Result:
+    """Tries until it is not overtaken. It is given how long its turn should be, which is longer each time."""
+    seconds = TURN_SECONDS
+    while True:
+        try:
+            return attempt(seconds)
+        except OvertakenError:
+            seconds = min(2 * seconds, LEASE_SECONDS)
 
 
 def admit(catalog: Catalog, lease: Lease, admission: Admission) -> Version:
@@ -62,18 +70,18 @@ def admit(catalog: Catalog, lease: Lease, admission: Admission) -> Version:
         raise ErasedError(f"keys were erased from {lease.model} while this version was being written")
     del catalog.pending[lease.export]
     head, passed = catalog.head(), not version.held_back
-    reasons = [] if admission.stage else _reasons_to_wait(catalog, version)
+    reasons = [] if admission.stage else _reasons_to_wait(catalog, version, lease.pending.head)
     version = replace(version, number=catalog.next_version, held_back=(*version.held_back, *reasons))
     catalog.next_version += 1
     catalog.versions.append(version)
-    for source, (expected, position) in admission.positions.items():
-        if catalog.positions.get(source) != expected:
-            raise FencedError(f"another process also streams {source} to {lease.model}; only one may")
-        catalog.positions[source] = position
+    if admission.also:
+        admission.also(catalog, version)
     if passed and admission.label not in (None, LIVE):
         catalog.point(str(admission.label), version.number)
-    if admission.stage or {BEHIND, NO_STEP} & set(reasons):
+    if admission.stage or {BEHIND, NO_STEP, RESTARTED} & set(reasons):
         return version
+    if PAUSED in reasons and version.streamed:
+        catalog.paused = version.run
     if not version.held_back:
         catalog.point(LIVE, version.number)
         catalog.paused = None
@@ -108,12 +116,15 @@ def _is_of_run(version: Version, head: Version | None) -> bool:
     return head is not None and version.run is not None and version.run == head.run
 
 
-def _reasons_to_wait(catalog: Catalog, version: Version) -> list[str]:
+def _reasons_to_wait(catalog: Catalog, version: Version, first_head: Version | None) -> list[str]:
     head = catalog.head()
     is_streaming = _is_of_run(version, head) and head is not None and STREAMS in head.requires
+    is_paused = catalog.paused is not None and (bool(version.over) or version.run == catalog.paused)
+    is_nightly = _is_of_run(version, head) and not version.over
     reasons = {
         ON_HOLD: catalog.hold,
-        PAUSED: catalog.paused is not None and (bool(version.over) or version.run == catalog.paused),
+        PAUSED: is_paused or (catalog.rolled_back and version.streamed),
+        RESTARTED: is_nightly and first_head is not None and first_head.number < catalog.restarted,
         BEHIND: is_behind(catalog, version),
         NO_STEP: is_streaming and not version.over and version.step is None,
     }
@@ -131,8 +142,6 @@ def _check_unmoved(catalog: Catalog, lease: Lease, admission: Admission) -> None
         f"the live version of {lease.model} moved from {pending.live} to {catalog.labels.get(LIVE)} while "
         "this delta was being written, so it was refused; run it again"
     )
-    if version.streamed and admission.stage:
-        return  # It is one round of laying streamed rows over a full version, and the next looks at the head again.
     if version.streamed or (version.over and pending.head and version.base == pending.head.number):
         if catalog.head() != pending.head:
             raise OvertakenError(moved)

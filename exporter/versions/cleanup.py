@@ -54,7 +54,7 @@ def delete_model(model: Model) -> list[int]:
         numbers, pending = [version.number for version in catalog.versions], catalog.pending
         catalog.forget(set(numbers))
         catalog.labels, catalog.pending, catalog.hold, catalog.removed = {}, {}, False, []
-        catalog.paused, catalog.positions = None, {}
+        catalog.paused, catalog.rolled_back, catalog.positions = None, False, {}
         return numbers, pending
 
     numbers, ended = model.update(empty)
@@ -66,6 +66,7 @@ def delete_model(model: Model) -> list[int]:
 
 def clear_abandoned(model: Model) -> None:
     def unregister(catalog: Catalog) -> dict[str, Pending]:
+        catalog.streams = {name: stream for name, stream in catalog.streams.items() if not is_abandoned(stream)}
         ended = [export for export, pending in catalog.pending.items() if is_abandoned(pending)]
         return {export: catalog.pending.pop(export) for export in ended}
 
@@ -98,11 +99,12 @@ def sweep(model: Model, export: str | None = None) -> None:
     names = {name for name in model.shelf.names() if export in (None, export_of(name))}
     catalog = model.catalog()
     names = {name for name in names if export_of(name) not in catalog.pending} - catalog.objects()
-    for version in sorted(catalog.in_use(), key=lambda version: -version.number):
+    # One export's objects are found in the newest. Otherwise each manifest is cheap to read after the one before.
+    for version in sorted(catalog.in_use(), key=lambda version: version.number, reverse=export is not None):
         if not names:
             break
         try:
-            names -= {version.manifest, *model.manifest(version).objects()}
+            names -= model.stored(version).objects()
         except StoreError as error:
             if version not in model.catalog().in_use():  # It was removed or rewritten just now.
                 return sweep(model, export)

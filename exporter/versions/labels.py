@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 
 from kvexport.errors import ConflictError, NotFoundError
-from kvexport.format.catalog import LIVE, Catalog
+from kvexport.format.catalog import LIVE, Catalog, Version
 from kvexport.names import check_label
 from kvexport.versions.admission import ON_HOLD, PAUSED, is_behind
+from kvexport.versions.cleanup import is_abandoned
 from kvexport.versions.model import Model
 from kvexport.versions.presence import check_present
 from kvexport.versions.targets import Target
@@ -16,8 +18,7 @@ from kvexport.versions.targets import Target
 def promote(model: Model, wanted: int | str, label: str) -> int | None:
     """Gives None, and moves nothing, if the version would go live without later steps of its run."""
     check_label(label)
-    version = model.version(model.catalog(), wanted)
-    check_present(model, model.manifest(version))
+    version = _present(model, lambda model, catalog: model.version(catalog, wanted))
 
     def move(catalog: Catalog) -> int | None:
         number, waiting = model.version(catalog, version.number).number, catalog.waiting
@@ -49,27 +50,30 @@ def resume(model: Model) -> int:
 
 def rollback(model: Model, target: Target, *, hold: bool) -> int:
     seen = model.require(model.catalog())
-    version = target(model, seen)
-    check_present(model, model.manifest(version))
 
-    def move(catalog: Catalog) -> None:
+    def move(version: Version, catalog: Catalog) -> bool:
         live, before = model.version(catalog, LIVE), seen.find(LIVE)
         only_streamed = before and live.streamed and live.full == before.full and live.number > before.number
         unmoved = before and live.number == before.number and target(model, catalog).number == version.number
-        if not (unmoved or only_streamed) or not catalog.find(version.number):
+        if not (unmoved or only_streamed):
             raise ConflictError(f"the live version of {model} changed during the rollback; look, then try again")
+        if not catalog.find(version.number):  # The stream has pruned it just now.
+            return False
         past = catalog.previously_live
         if version.number in past and version.number != live.number:
             del past[len(past) - 1 - past[::-1].index(version.number) :]
         else:
             past[:] = [number for number in past if number < version.number or version.number == live.number]
-        run = version.run or live.run
-        if any(listed.streamed and listed.run == run for listed in catalog.versions):
+        streaming = {stream.work for stream in catalog.streams.values() if not is_abandoned(stream)}
+        if (run := version.run or live.run) in streaming | {one.run for one in catalog.versions if one.streamed}:
             catalog.paused = run
         catalog.labels[LIVE], catalog.waiting, catalog.hold = version.number, [], catalog.hold or hold
+        catalog.rolled_back = True
         catalog.rewinds += 1
+        return True
 
-    model.update(move)
+    while not model.update(partial(move, version := _present(model, target))):
+        pass
     return version.number
 
 
@@ -82,3 +86,14 @@ def remove_label(model: Model, label: str) -> None:
             raise NotFoundError(f"model {model.name!r} has no label {label!r}", "version")
 
     model.update(remove)
+
+
+def _present(model: Model, target: Target) -> Version:
+    """A version that lost rows must never go live."""
+
+    def checked(catalog: Catalog) -> Version:
+        version = target(model, catalog)
+        check_present(model, model.manifest(version))
+        return version
+
+    return model.steadily(checked)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import random
+import tempfile
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,29 +41,24 @@ class Lease:
         scratch = str(scratch_root / f"kvexport-{export}") if scratch_root else None
 
         def register(catalog: Catalog) -> Pending:
-            pending = replace(_new_pending(model, catalog, base), work=work, scratch=scratch)
+            pending = replace(new_pending(model, catalog, base), work=work, scratch=scratch)
             return catalog.pending.setdefault(export, pending)
 
         return Lease(model, export, model.update(register))
 
     @staticmethod
-    def in_turn(model: Model, scratch_root: Path, base: int | None = None, seconds: float = TURN_SECONDS) -> Lease:
-        """Waits until no other writer has its turn. The base is the head by default, and none in a new model.
-
-        Turns only spare writers from building on a head that is about to move. The catalog's swap is what is safe.
-        """
+    def in_turn(model: Model, seconds: float) -> Lease:
+        """A lease on the head, if there is one, that has its turn for so long. See `take_turn`."""
         export = uuid.uuid4().hex
 
         def register(catalog: Catalog) -> Pending | None:
             if export not in catalog.pending and is_turn_free(catalog):
-                pending = _new_pending(model, catalog, base or (LIVE if catalog.versions else None))
-                scratch = str(scratch_root / f"kvexport-{export}")
+                pending = new_pending(model, catalog, LIVE if catalog.versions else None)
+                scratch = str(Path(tempfile.gettempdir(), f"kvexport-{export}"))
                 catalog.pending[export] = replace(pending, scratch=scratch, turn=time.time() + seconds)
             return catalog.pending.get(export)
 
-        while not (pending := model.update(register)):
-            time.sleep(random.uniform(0.002, 0.02))
-        return Lease(model, export, pending)
+        return Lease(model, export, _once_free(model, register))
 
     @staticmethod
     def take_over(model: Model, work: str) -> Lease | None:
@@ -71,7 +68,7 @@ class Lease:
         def adopt(catalog: Catalog) -> tuple[str, Pending] | None:
             for export, old in reversed(catalog.pending.items()):
                 if old.work == work and not old.parts and not is_running_here(old):
-                    new = _new_pending(model, catalog, None)
+                    new = new_pending(model, catalog, None)
                     catalog.pending[export] = replace(new, owner=owner, base=old.base, work=work, scratch=old.scratch)
                     return export, catalog.pending[export]
             return None
@@ -87,7 +84,7 @@ class Lease:
         def register(catalog: Catalog) -> tuple[str, Pending]:
             export = _job_export(catalog, job) or fresh
             scratch = str(scratch_root / f"kvexport-{export}") if scratch_root else None
-            first = replace(_new_pending(model, catalog, base), machine=None, work=job, parts=parts, scratch=scratch)
+            first = replace(new_pending(model, catalog, base), machine=None, work=job, parts=parts, scratch=scratch)
             pending = catalog.pending.get(export, first)
             # Deltas may have overtaken the job since its first part, and its commit is rebased over those.
             overtaken = base == LIVE and pending.base and first.base and pending.base.full == first.base.full
@@ -109,6 +106,32 @@ class Lease:
         if export is None:
             raise NotFoundError(f"{model} has no open job {job!r}: none was begun, or it has ended", "version")
         return Lease(model, export, catalog.pending[export])
+
+    def __enter__(self) -> Lease:
+        """What is written under it stays only if the catalog names it by the end."""
+        self.keep()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.give_up()
+
+    def take_turn(self, seconds: float) -> None:
+        """Waits until no other writer has its turn, and then has them wait. Its `head` is then the model's.
+
+        Turns only spare writers from building on a head that is about to move. The catalog's swap is what is safe.
+        """
+
+        def take(catalog: Catalog) -> Pending | None:
+            self.check(catalog)
+            catalog.pending[self.export] = replace(catalog.pending[self.export], turn=0)
+            return self.claim_turn(catalog, seconds) if is_turn_free(catalog) else None
+
+        self.pending = _once_free(self.model, take)
+
+    def claim_turn(self, catalog: Catalog, seconds: float = TURN_SECONDS) -> Pending:
+        pending = replace(catalog.pending[self.export], head=catalog.head(), turn=time.time() + seconds)
+        catalog.pending[self.export] = pending
+        return pending
 
     def check(self, catalog: Catalog) -> None:
         if not self._holds(catalog):
@@ -137,7 +160,7 @@ class Lease:
     def _renew(self) -> None:
         def extend(catalog: Catalog) -> None:
             if self._holds(catalog):
-                catalog.pending[self.export] = _renewed(self.pending)
+                catalog.pending[self.export] = _renewed(catalog.pending[self.export])
 
         while not self._released.wait(_RENEW_SECONDS):
             with suppress(StoreError):
@@ -148,7 +171,13 @@ def is_turn_free(catalog: Catalog) -> bool:
     return not any(pending.turn > time.time() and not is_abandoned(pending) for pending in catalog.pending.values())
 
 
-def _new_pending(model: Model, catalog: Catalog, base: int | str | None) -> Pending:
+def _once_free(model: Model, take: Callable[[Catalog], Pending | None]) -> Pending:
+    while not (pending := model.update(take)):
+        time.sleep(random.uniform(0.002, 0.02))
+    return pending
+
+
+def new_pending(model: Model, catalog: Catalog, base: int | str | None) -> Pending:
     head, live = catalog.head(), catalog.labels.get(LIVE)
     version = None if base is None else head if base == LIVE and head else model.version(catalog, base)
     return _renewed(Pending(uuid.uuid4().hex, 0, this_machine(), os.getpid(), version, live, head=head))

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple, TypeVar
 
 from kvexport.backends.connect import open_backend
 from kvexport.backends.contract import Backend
-from kvexport.backends.errors import GoneError
-from kvexport.errors import NotFoundError
+from kvexport.errors import ConflictError, NotFoundError, StoreError
 from kvexport.format import envelope
+from kvexport.format.amendments import amended, amendment
 from kvexport.format.catalog import Catalog, Version
 from kvexport.format.manifest import Manifest
 from kvexport.names import check_name
+
+MAX_CHAIN = 1024  # Of manifests that amend each other. Compaction ends a chain long before.
+_ATTEMPTS = 50  # A stream may prune all the time, and a version be damaged nonetheless.
 
 Result = TypeVar("Result")
 
@@ -23,6 +27,27 @@ class Address(NamedTuple):
 
     url: str
     timeout: float
+
+
+class Stored(NamedTuple):
+    """A manifest, and the blobs that it is read from."""
+
+    manifest: Manifest
+    chain: tuple[str, ...]  # Its own, the one that it amends, and so on.
+
+    @property
+    def name(self) -> str:
+        return self.chain[0]
+
+    @property
+    def is_amendment(self) -> bool:
+        return len(self.chain) > 1
+
+    def requires(self) -> tuple[str, ...]:
+        return self.manifest.requires() + (envelope.AMENDMENTS,) * self.is_amendment
+
+    def objects(self) -> set[str]:
+        return self.manifest.objects().union(self.chain)
 
 
 class Model:
@@ -55,22 +80,46 @@ class Model:
             if self.shelf.swap_catalog(before, envelope.pack(catalog, catalog.requires())):
                 return result
 
+    def steadily(self, read: Callable[[Catalog], Result]) -> Result:
+        """For a reader without a lease. It runs again if it fails while a version is rewritten or pruned."""
+        for _ in range(_ATTEMPTS - 1):
+            catalog = self.catalog()
+            try:
+                return read(catalog)
+            except StoreError as error:
+                if isinstance(error, ConflictError) or set(catalog.versions) <= set(self.catalog().versions):
+                    raise
+        return read(self.catalog())
+
     def manifest(self, version: Version) -> Manifest:
-        what = f"the manifest of version {version.number} of {self}"
-        return envelope.load(self.shelf, version.manifest, Manifest, what).linked()
+        return self.stored(version).manifest
+
+    def stored(self, version: Version) -> Stored:
+        """Its own blob is always read, so that a version that is gone or damaged says so."""
+        what, recent = f"the manifest of version {version.number} of {self}", _recent(self.address.url, self.name)
+        chain, documents = [version.manifest], [envelope.load(self.shelf, version.manifest, Manifest, what)]
+        base, known = None, {stored.name: stored for stored in recent.copy()}
+        while (name := documents[-1].amends) and not (base := known.get(name)):
+            chain.append(name)
+            documents.append(envelope.load(self.shelf, name, Manifest, f"a part of {what}"))
+        manifest = reduce(amended, reversed(documents), base.manifest) if base else reduce(amended, reversed(documents))
+        whole = manifest.with_entries({}, {}) if documents[0].amends else manifest.linked()
+        stored = Stored(whole, (*chain, *(base.chain if base else ())))
+        if version.streamed and stored.name not in known:
+            recent.append(stored)
+        return stored
 
     def head(self) -> tuple[Version, Manifest] | None:
-        """For a caller without a lease, from under whom a compaction or a prune may take the head's manifest."""
-        while head := self.catalog().head():
-            try:
-                return head, self.manifest(head)
-            except GoneError:
-                if self.catalog().head() == head:
-                    raise
-        return None
+        return self.steadily(lambda catalog: (head, self.manifest(head)) if (head := catalog.head()) else None)
 
-    def store_manifest(self, name: str, manifest: Manifest) -> None:
-        self.shelf.put(name, [envelope.pack(manifest.linked(to_log=False), manifest.requires())])
+    def store_manifest(self, name: str, manifest: Manifest, base: Stored | None = None) -> Stored:
+        """With a base, only what differs from that is stored, and the base stays for as long as this does."""
+        document = manifest.linked(to_log=False)
+        if base and len(base.chain) < MAX_CHAIN:
+            document = amendment(document, base.manifest.linked(to_log=False), base.name)
+        stored = Stored(manifest, (name, *(base.chain if base and document.amends else ())))
+        self.shelf.put(name, [envelope.pack(document, stored.requires())])
+        return stored
 
     def require(self, catalog: Catalog) -> Catalog:
         if not catalog.versions:
@@ -96,6 +145,12 @@ class Model:
 def _unpacked(data: bytes, what: str) -> Catalog:
     """A catalog is read far more often than it changes, and a stream's lists many versions."""
     return envelope.unpack(data, Catalog, what)
+
+
+@lru_cache(maxsize=1024)
+def _recent(url: str, model: str) -> deque[Stored]:
+    """The streamed manifests that were read last, since the next is likely to amend one of them."""
+    return deque(maxlen=4)
 
 
 _shared_backend = lru_cache(maxsize=1)(open_backend)

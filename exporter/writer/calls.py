@@ -11,32 +11,27 @@ import numpy as np
 from msgspec.structs import replace
 
 from kvexport.dtypes import Array, KeyType, dtype_named, is_float, name_of
+from kvexport.erasure.hashes import Erasures
+from kvexport.erasure.reach import Reach
 from kvexport.errors import NotFoundError
 from kvexport.format.codes import key_codes, numbered_codes
-from kvexport.format.erasures import Erasures
-from kvexport.format.manifest import KeyMap, Manifest
-from kvexport.format.reach import Reach
+from kvexport.format.manifest import KeyMap, Manifest, vocabulary_name
 from kvexport.format.records import Records, batches_of
 from kvexport.keys import Keys, as_keys, as_sequence, guess_key_type
 from kvexport.options import checked
 from kvexport.snapshots.snapshot import Snapshot
-from kvexport.tables.opened import Opener
+from kvexport.tables.stored import StoredEntry
 from kvexport.versions.model import Model
 from kvexport.writer.arrays import as_array
-from kvexport.writer.key_maps import (
-    ChangedIds,
-    vocabulary_name,
-)
+from kvexport.writer.key_maps import ChangedIds
 from kvexport.writer.staging import Declared, Stager, row_values
 
 
 class Calls:
     """Each method takes an entry's full name, and raises a ValueError that leaves the name out."""
 
-    def __init__(
-        self, model: Model, stager: Stager, base: Manifest, opener: Opener, erasures: Erasures, *, is_delta: bool
-    ) -> None:
-        self._model, self._stager, self._base, self._opener, self._is_delta = model, stager, base, opener, is_delta
+    def __init__(self, model: Model, stager: Stager, base: Manifest, erasures: Erasures, *, is_delta: bool) -> None:
+        self._model, self._stager, self._base, self._is_delta = model, stager, base, is_delta
         self._changed_ids, self._erased_ids = ChangedIds(), Reach(erasures, base).mapped
         self._key_maps_over = base.key_maps_over()
 
@@ -62,6 +57,8 @@ class Calls:
                 keys = as_keys(keys, self.base_snapshot.table_info(name).key_type)
                 kept = ~drop.has(key_codes(keys))
                 keys, rows = keys[kept], rows[kept]
+            if key_map.added and len(keys) == len(rows):
+                keys, rows = self._after_added(name, key_map.added, keys, rows, typed=hasattr(vectors, "dtype"))
             name, keys = key_map.matrix, self._row_numbers(name, key_map, keys)
         known = self.known(name)
         if by_row and (known is None or known.key_type):
@@ -94,7 +91,7 @@ class Calls:
         key_type = guess_key_type(ids) if rows is None or not earlier else earlier
         if rows is None:  # A fallback is a rule for ids of one type.
             fallback = part.key_maps[name].fallback if key_type == earlier else None
-            part.key_maps[name] = replace(part.key_maps[name], fallback=fallback, origin="")
+            part.key_maps[name] = replace(part.key_maps[name], fallback=fallback, origin="", added=None)
         keyless = not len(ids) and not earlier
         part.declare(vocabulary, Declared("int64", (1,), key_type, False, keyless=keyless, every_row=rows is None))
         for batch in batches_of(len(ids), numbers.itemsize):
@@ -102,6 +99,8 @@ class Calls:
             self._stager.add_rows(vocabulary, key_type, keys, numbers[batch, None])
             if self._is_delta:
                 self._changed_ids.note(name, keys, numbers[batch])
+            if added := part.key_maps[name].added:
+                self.delete_rows(added, keys)
 
     def delete_rows(self, name: str, keys: Keys) -> None:
         if not self._is_delta:
@@ -111,6 +110,8 @@ class Calls:
             keys = as_keys(keys, key_type or "int64")
             self._stager.part.declare(name, Declared("int64", (1,), key_type or "int64", table=False))
             self._changed_ids.note(table, keys, None)
+            if added := self._stager.part.key_maps[table].added:
+                self.delete_rows(added, keys)
         known = self.known(name)
         if known is None:
             raise NotFoundError(f"the base version has no table {name!r} to delete rows from", "table")
@@ -152,6 +153,17 @@ class Calls:
         stored = self._base.entries.get(key_map.vocabulary)
         return own, stored.form.key_type if stored else None
 
+    def _after_added(self, name: str, added: str, ids: Keys, rows: Array, *, typed: bool) -> tuple[Array, Array]:
+        """Writes the ids that a stream added without a row of the matrix, and gives the others with their vectors."""
+        entry = self._base.entries[added]
+        ids = as_keys(ids, entry.form.key_type or "int64")
+        rows = rows if typed or not is_float(entry.form.element) else rows.astype(entry.form.element)
+        is_added = StoredEntry(self._model.shelf, added, entry).fetch(key_codes(ids))[1]
+        is_added &= ~self._changed_ids.has(name, ids)
+        if is_added.any():
+            self.add_rows(added, ids[is_added], rows[is_added])
+        return ids[~is_added], rows[~is_added]
+
     def _row_numbers(self, name: str, key_map: KeyMap, ids: Keys) -> Array:
         """The rows that these ids have by now."""
         if key_map.matrix not in self._base.entries:
@@ -165,7 +177,7 @@ class Calls:
 
     @cached_property
     def base_snapshot(self) -> Snapshot:
-        return Snapshot.of(self._model, 0, self._base, self._opener)
+        return Snapshot.of(self._model, 0, self._base)
 
     def _add_matrix_rows(self, name: str, known: Declared, numbers: Array, rows: Array) -> None:
         base = self._base.entries.get(name) if self._is_delta else None

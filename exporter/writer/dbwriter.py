@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from functools import partial as bound
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -14,15 +15,14 @@ from msgspec.structs import replace
 
 from kvexport.boxes import Box
 from kvexport.dtypes import Array, name_of
+from kvexport.erasure.record import read_erased
 from kvexport.errors import CheckpointError
 from kvexport.findings import note
 from kvexport.format.catalog import LIVE
-from kvexport.format.manifest import Entry, Manifest, full_names
+from kvexport.format.manifest import Manifest, full_names
 from kvexport.keys import Keys
 from kvexport.options import WriteOptions, added_to, checked, deciding_content
 from kvexport.tables.layouts import layout_in
-from kvexport.tables.opened import Opener
-from kvexport.versions.erased import read_erased
 from kvexport.versions.lease import Lease
 from kvexport.workers.engines import start_engine, uses_ray
 from kvexport.workers.tasks import Progress, Runner
@@ -30,17 +30,16 @@ from kvexport.workers.workspace import Workspace
 from kvexport.writer.arrays import as_array
 from kvexport.writer.build import build
 from kvexport.writer.calls import Calls
-from kvexport.writer.compare import compare
+from kvexport.writer.changes import Changes, into_layers, write
 from kvexport.writer.feeds.slices import ArraySlice
 from kvexport.writer.forms import choose, default_vector
 from kvexport.writer.gate import act
-from kvexport.writer.key_maps import check_key_maps, unshared
-from kvexport.writer.leave_out import leave_out
+from kvexport.writer.key_maps import unshared
 from kvexport.writer.plan import Plan, new_entries, plan_all, plan_stored
 from kvexport.writer.publish import Draft, Origin, publish
 from kvexport.writer.report import Report
 from kvexport.writer.staging import Declared, Part, Staged, Stager, store_part
-from kvexport.writer.ties import reshared, retied
+from kvexport.writer.ties import reshared
 
 _LARGE_BYTES = 16 << 20
 
@@ -81,7 +80,7 @@ class DBWriter:
         self._workers = ExitStack()
         throttle = options.max_mb_per_s and options.max_mb_per_s * 1e6
         self._workspace = Workspace(lease.model, lease.export, lease.pending.scratch, lease.resumed, throttle)
-        self._stager, self._opener = self._equipment()
+        self._stager = Stager(self._workspace)
         self._plans: list[Plan] = []
         with self._aborting():
             if expected_bytes:  # Workers can be forked only before the lease starts its thread.
@@ -90,9 +89,7 @@ class DBWriter:
             self._live, self._erased = catalog.find(LIVE), read_erased(lease.model, catalog)
             base = lease.pending.base
             self._base = lease.model.manifest(base) if base else Manifest({}, {}, {})
-        self._calls = Calls(
-            lease.model, self._stager, self._base, self._opener, self._erased.tables, is_delta=base is not None
-        )
+        self._calls = Calls(lease.model, self._stager, self._base, self._erased.tables, is_delta=base is not None)
         self.layout = layout_in(lease.model.backend)
         self._recorded = recorded or added_to(self._base.options if partial else {}, deciding_content(options))
         self._table_names, self._tensor_names = self._base.table_names(), full_names(self._base.entries)
@@ -195,41 +192,36 @@ class DBWriter:
         report.seconds = round(time.monotonic() - self._started, 3)
         return report
 
-    def _equipment(self) -> tuple[Stager, Opener]:
-        return Stager(self._workspace), Opener()
-
     def _write(self) -> Draft:
-        part, report = self._stager.close(), self.draft_report
+        part, report, options = self._stager.close(), self.draft_report, self._options
         base = unshared(self._base, part.key_maps) if self._partial and part.key_maps else self._base
         report.dropped_rows = part.dropped_rows
-        plans = self._plans + self._plan(part, base)
+        plans = self._plans + plan_all(self._workspace, part, options, base.entries, partial=self._partial)
         staying = {
-            name: replace(entry, default=default_vector(name, entry, self._options, entry))
-            for name, entry in base.all_entries().items()
+            name: replace(entry, default=default_vector(name, entry, options, entry))
+            for name, entry in base.entries.items()
             if self._partial
         }
         if not plans and not staying:
             raise CheckpointError(f"there is nothing to export to {report.model!r}: no tensor or table was added")
-        key_maps = (base.key_maps if self._partial else {}) | part.key_maps
-        plans, key_maps = leave_out(self._workspace, self._erased.tables, plans, key_maps, staying, report)
         if self._partial and self._lease.pending.base:
             act(new_entries(plans, staying), report)
-        if self._options.layout:
+        steps = base.steps if self._partial else {}
+        if options.layout:
             given = {plan.name for plan in plans}
-            plans += plan_stored(
-                self._lease.model, {n: e for n, e in staying.items() if not (n in given or e.is_packed)}
-            )
-        entries, segments = self._store(plans, base := replace(base))
-        changed = replace(base, entries={}, steps={}, options=self._recorded, key_maps=key_maps)
-        manifest = changed.with_entries(staying | (retied(base, entries) if self._partial else entries), segments)
+            unpacked = {name: e for name, e in (staying | steps).items() if not (name in given or e.is_packed)}
+            plans += plan_stored(self._lease.model, unpacked)
+        key_maps = base.key_maps if self._partial else {}
+        kept = replace(base, entries=staying, steps=steps, key_maps=key_maps, options=self._recorded)
+        sink = bound(into_layers, self.runner, report, repack=bool(options.layout) or not self._partial)
+        manifest = write(self._workspace, Changes(kept, plans, part.key_maps), self._erased.tables, sink)
         if self._partial and part.key_maps:
             manifest = reshared(self._base, manifest)
-        check_key_maps(manifest)
         # A checkpoint's increment has a lineage. Though partial, it brings its base up to a whole checkpoint.
         origin, is_update = self._origin, bool(self._partial and self._lease.pending.base and not self._origin.lineage)
-        if not (is_update or origin.streamed):
+        if not is_update:
             manifest = replace(manifest, steps={}, full_step=origin.step, delta_step=None).with_entries({}, {})
-        elif origin.step is not None and not origin.streamed:
+        elif origin.step is not None:
             manifest.delta_step = max(origin.step, manifest.delta_step or 0)
         return Draft(manifest, self._base, origin, is_update, {plan.name for plan in plans}, self._last_erasure())
 
@@ -237,14 +229,6 @@ class DBWriter:
         """The version holds no key up to that one. There is no telling what a killed attempt at it left out."""
         base = self._lease.pending.base
         return 0 if self._lease.resumed else min(self._erased.erasure, base.erasure) if base else self._erased.erasure
-
-    def _plan(self, part: Part, base: Manifest) -> list[Plan]:
-        return plan_all(self._workspace, part, self._options, base.all_entries(), partial=self._partial)
-
-    def _store(self, plans: list[Plan], manifest: Manifest) -> tuple[dict[str, Entry], dict[str, int]]:
-        """Gives the new entries, and how many records each new segment holds. It may add to the manifest's log."""
-        report, repack = self.draft_report, bool(self._options.layout) or not self._partial
-        return build(self.runner, compare(self.runner, plans, report, repack=repack), self.layout, report)
 
     @contextmanager
     def _aborting(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from kvexport.dtypes import Array
 from kvexport.errors import CheckpointError
 from kvexport.format.fallbacks import rows_needed
-from kvexport.format.manifest import Entry, KeyMap, Manifest
+from kvexport.format.manifest import Entry, KeyMap, Manifest, vocabulary_name
 from kvexport.keys import show_key
 from kvexport.tables.tensors import has_whole_rows
 from kvexport.writer.sort.runs import size_of
@@ -18,11 +18,6 @@ from kvexport.writer.staging import Part
 
 MAX_CHANGED_IDS = 500_000
 _DELETED, _UNCHANGED = -1, -2
-
-
-def vocabulary_name(first_map: str) -> str:
-    """A vocabulary is an entry too. It is named after the first key map that uses it."""
-    return f"ids of {first_map}"
 
 
 class ChangedIds:
@@ -42,6 +37,10 @@ class ChangedIds:
             if row != _DELETED and known.get(key, _DELETED) not in (_DELETED, row):
                 self._forgotten.add(name)  # Which row counts is settled only when the version is written.
             known[key] = row
+
+    def has(self, name: str, ids: Array) -> Array:
+        known = self._rows.get(name, {})
+        return np.array([name in self._forgotten or key in known for key in ids.tolist()], bool)
 
     def row_numbers(self, name: str, ids: Array, in_base: Callable[[Array], Array] | None) -> Array:
         """`in_base` gives the rows of the other ids, unless the base's ids no longer count."""

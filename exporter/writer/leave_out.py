@@ -1,47 +1,46 @@
-"""Keeping erased keys out of a new version, before any of its records are written."""
+"""Passing a new version's plans through the filters of `kvexport.erasure`, before any record is written."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-import numpy as np
 from msgspec.structs import replace as changed
 
-from kvexport.dtypes import Array
-from kvexport.format.codes import EVERYTHING
-from kvexport.format.edits import NO_ROWS, Blank, Drop, Edit, loss_of
-from kvexport.format.erasures import Erasures
+from kvexport.erasure.filters import Drop, Filter, loss_of
+from kvexport.erasure.hashes import Erasures
+from kvexport.erasure.id_tensors import id_tensors, without_ids
+from kvexport.erasure.incoming import Given, Incoming, doubts
+from kvexport.erasure.reach import Reach, ties_of
 from kvexport.format.form import Form
 from kvexport.format.manifest import Entry, KeyMap, Manifest
-from kvexport.format.reach import Reach, rows_for_unknown_ids, ties_of
 from kvexport.format.records import Records, overlaid
 from kvexport.format.totals import Totals
 from kvexport.tables.stored import StoredEntry
-from kvexport.tables.tensors import has_whole_rows
 from kvexport.workers.workspace import Workspace
 from kvexport.writer.feeds import Feed
-from kvexport.writer.key_maps import vocabulary_name
+from kvexport.writer.feeds.held import HeldFeed, records_of, tensor_of
+from kvexport.writer.gate import refuse
 from kvexport.writer.plan import Plan
-from kvexport.writer.report import Report
 from kvexport.writer.tally import Tally
 
 
 @dataclass(frozen=True)
-class EditedFeed:
+class FilteredFeed:
     feed: Feed
     form: Form
-    edit: Edit
+    filter: Filter
 
     def size(self) -> Totals:
         return self.feed.size()
 
-    def clip(self, span: range) -> EditedFeed:
+    def clip(self, span: range) -> FilteredFeed:
         return replace(self, feed=self.feed.clip(span))
 
     def records(self, workspace: Workspace, span: range, tally: Tally) -> Iterator[Records]:
-        return filter(len, (self.edit.apply(batch, self.form) for batch in self.feed.records(workspace, span, tally)))
+        batches = self.feed.records(workspace, span, tally)
+        return filter(len, (self.filter.apply(batch, self.form) for batch in batches))
 
 
 def leave_out(
@@ -50,54 +49,49 @@ def leave_out(
     plans: Sequence[Plan],
     key_maps: Mapping[str, KeyMap],
     staying: Mapping[str, Entry],
-    report: Report,
 ) -> tuple[list[Plan], dict[str, KeyMap]]:
     """Gives the plans and the key maps again. `staying` has the entries that the version keeps of its base."""
-    if not erasures:
+    if not erasures and not any(entry.blank for entry in staying.values()):
         return list(plans), dict(key_maps)
-    given = {plan.name: plan for plan in plans}
-    outline = Manifest({**staying, **{name: plan.entry for name, plan in given.items()}}, {}, {}, dict(key_maps))
+    outline = Manifest({**staying, **{plan.name: plan.entry for plan in plans}}, {}, {}, dict(key_maps))
     reach = Reach(erasures, outline, _ties(plans, staying))
-    for name in reach.missed:
-        report.warn(f"ids were erased from {name!r}, but this version has no list of its ids, so it keeps every row")
-    given, key_maps = _with_own_vocabularies(given, key_maps, reach)
-    rows = dict.fromkeys(reach.dense, NO_ROWS)
-    for twins, names in reach.matrices():
-        if given.keys() & twins:
-            ids = [(key_maps[name], reach.mapped.get(name)) for name in names]
-            rows |= dict.fromkeys(twins, _rows_only_of_erased(workspace, ids, given, staying))
-    edits: dict[str, Edit] = {**reach.drops(key_maps)}
-    for name, some in rows.items():
-        if (len(some) or name in reach.dense) and has_whole_rows(outline.entries[name].form):
-            edits[name] = Blank.of(some, reach.dense.get(name))
-    return [_edited(workspace, plan, edits[name]) if name in edits else plan for name, plan in given.items()], key_maps
-
-
-def own_vocabularies(key_maps: Mapping[str, KeyMap], reach: Reach) -> dict[str, KeyMap]:
-    """The key maps again, such that only those that lose the same ids share a vocabulary."""
-    firsts = defaultdict[str | None, dict[Drop | None, str]](dict)
-    for name, key_map in key_maps.items():
-        firsts[key_map.vocabulary].setdefault(reach.mapped.get(name), name)
-    return {
-        name: changed(key_map, vocabulary=vocabulary_name(sharers[reach.mapped.get(name)]))
-        if len(sharers := firsts[key_map.vocabulary]) > 1
-        else key_map
-        for name, key_map in key_maps.items()
+    by_name, key_maps = _with_own_vocabularies({plan.name: plan for plan in plans}, key_maps, reach)
+    given = {
+        name: Given(plan.entry, not (plan.partial and plan.base), partial(plan.records, workspace))
+        for name, plan in by_name.items()
     }
+    refuse(doubts(workspace.model.name, reach, given))
+    incoming = Incoming(workspace.model.shelf, reach, given, key_maps, staying)
+    for name, drop in id_tensors(outline, reach).items():
+        if name in by_name:
+            by_name[name] = without_listed_ids(workspace, name, by_name[name], drop) or by_name[name]
+    filtered = (_filtered(workspace, plan, incoming) for plan in by_name.values())
+    return list(filtered), key_maps
+
+
+def without_listed_ids(workspace: Workspace, name: str, plan: Plan, drop: Drop) -> Plan | None:
+    """The plan of a tensor of ids, which then is written whole. None if it has no erased id."""
+    streams = [plan.records(workspace)]
+    if plan.partial and plan.base:
+        streams.append(StoredEntry(workspace.model.shelf, plan.name, plan.base).scan())
+    if (ids := without_ids(name, tensor_of(plan.entry.form, overlaid(streams)), drop)) is None:
+        return None
+    form, records = records_of(plan.name, plan.entry.form, ids)
+    return Plan(plan.name, changed(plan.entry, form=form, layers=()), HeldFeed(records))
 
 
 def _with_own_vocabularies(
     plans: Mapping[str, Plan], key_maps: Mapping[str, KeyMap], reach: Reach
 ) -> tuple[dict[str, Plan], dict[str, KeyMap]]:
-    """A vocabulary without a plan stays as it is, and has lost its ids already."""
-    listed = {name: key_map for name, key_map in key_maps.items() if key_map.vocabulary in plans}
-    own, old = own_vocabularies(listed, reach), {key_map.vocabulary for key_map in listed.values()}
-    renamed = {str(own[name].vocabulary): plans[str(key_map.vocabulary)] for name, key_map in listed.items()}
-    others = {name: plan for name, plan in plans.items() if name not in old}
-    return others | {name: replace(plan, name=name, same_as=None) for name, plan in renamed.items()}, {
-        **key_maps,
-        **own,
-    }
+    """Only those that are given whole. The erasure itself parts the ones that are stored."""
+    whole = {name for name, plan in plans.items() if not (plan.partial and plan.base)}
+    listed = {name: key_map for name, key_map in key_maps.items() if key_map.vocabulary in whole}
+    own, old = reach.own_vocabularies(listed), {key_map.vocabulary for key_map in listed.values()}
+    parted = {name: plan for name, plan in plans.items() if name not in old}
+    for name, key_map in listed.items():
+        vocabulary = str(own[name].vocabulary)
+        parted[vocabulary] = replace(plans[str(key_map.vocabulary)], name=vocabulary, same_as=None)
+    return parted, {**key_maps, **own}
 
 
 def _ties(plans: Sequence[Plan], staying: Mapping[str, Entry]) -> dict[str, Hashable]:
@@ -105,42 +99,11 @@ def _ties(plans: Sequence[Plan], staying: Mapping[str, Entry]) -> dict[str, Hash
     return ties | {plan.name: ties.get(plan.same_as, plan.same_as) for plan in plans if plan.same_as}
 
 
-def _rows_only_of_erased(
-    workspace: Workspace,
-    key_maps: Sequence[tuple[KeyMap, Drop | None]],
-    given: Mapping[str, Plan],
-    staying: Mapping[str, Entry],
-) -> Array:
-    """The rows that the given ids name, where only erased ids do."""
-    named = [NO_ROWS]
-    for key_map, drop in key_maps:
-        if drop and (plan := given.get(key_map.vocabulary or "")):
-            named += [row_numbers(batch[drop.has(batch.codes)]) for batch in _fed(workspace, plan)]
-    rows = np.unique(np.concatenate(named))
-    for key_map, drop in key_maps if len(rows) else ():
-        rows = np.setdiff1d(rows, rows_for_unknown_ids(key_map, rows))
-        name = key_map.vocabulary or ""
-        streams = [_fed(workspace, given[name])] if name in given else []
-        if name in staying and (name not in given or given[name].partial):
-            streams.append(StoredEntry(workspace.model.shelf, name, staying[name]).scan())
-        for batch in overlaid(streams):
-            sharing = batch[np.isin(batch.values.view(np.int64).ravel(), rows)]
-            rows = np.setdiff1d(rows, row_numbers(sharing[~drop.has(sharing.codes)] if drop else sharing))
-    return rows
-
-
-def row_numbers(ids: Records) -> Array:
-    """The rows that these records of a vocabulary name."""
-    return ids.without_deleted().values.view(np.int64).ravel()
-
-
-def _fed(workspace: Workspace, plan: Plan) -> Iterator[Records]:
-    return plan.feed.clip(EVERYTHING).records(workspace, EVERYTHING, Tally())
-
-
-def _edited(workspace: Workspace, plan: Plan, edit: Edit) -> Plan:
-    entry = plan.entry
+def _filtered(workspace: Workspace, plan: Plan, incoming: Incoming) -> Plan:
+    entry = changed(plan.entry, blank=incoming.blank.get(plan.name, plan.entry.blank))
+    if not (filter := incoming.filters.get(plan.name)):
+        return replace(plan, entry=entry)
     if plan.counted:  # What is left must still fit the digest, or a copy could pass damage off as whole.
-        lost = sum((loss_of(edit, batch, entry) for batch in _fed(workspace, plan)), Totals())
+        lost = sum((loss_of(filter, batch, entry) for batch in plan.records(workspace)), Totals())
         entry = changed(entry, totals=entry.totals - lost)
-    return replace(plan, entry=entry, feed=EditedFeed(plan.feed, entry.form, edit))
+    return replace(plan, entry=entry, feed=FilteredFeed(plan.feed, entry.form, filter))

@@ -9,8 +9,10 @@ from msgspec.structs import replace as changed
 
 from kvexport.errors import CheckpointError
 from kvexport.findings import Finding, note
+from kvexport.format.codes import EVERYTHING
 from kvexport.format.form import Form
 from kvexport.format.manifest import Entry, Layer
+from kvexport.format.records import Records
 from kvexport.options import ContentOptions
 from kvexport.versions.model import Model
 from kvexport.workers.workspace import Workspace
@@ -21,6 +23,7 @@ from kvexport.writer.feeds.stored import StoredFeed
 from kvexport.writer.forms import choose
 from kvexport.writer.key_maps import check_counts
 from kvexport.writer.staging import Part, Staged
+from kvexport.writer.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,10 @@ class Plan:
     partial: bool = False  # Whether the base's records stay unless the feed mentions them.
     counted: bool = False  # Whether the entry has its totals already, which its records must then fit.
     same_as: str | None = None  # An entry whose records serve this one too.
+
+    def records(self, workspace: Workspace) -> Iterator[Records]:
+        """All of them, for a look before they are written."""
+        return self.feed.clip(EVERYTHING).records(workspace, EVERYTHING, Tally())
 
 
 def plan_all(

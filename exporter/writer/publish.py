@@ -3,35 +3,34 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from kvexport.backends.errors import BadObjectError
+from kvexport.erasure.record import read_erased
 from kvexport.errors import ConflictError, StoreError
 from kvexport.findings import Finding, hold, note
-from kvexport.format.catalog import LIVE, Catalog, Pending, Version, export_of
+from kvexport.format.catalog import BEHIND, LIVE, Catalog, Pending, Version, export_of
 from kvexport.format.manifest import Manifest
 from kvexport.format.retention import surplus
 from kvexport.options import PublishOptions
 from kvexport.snapshots.info import keying
 from kvexport.snapshots.snapshot import Snapshot
 from kvexport.versions.admission import (
-    BEHIND,
     WAITS,
     Admission,
     ErasedError,
-    Moves,
     OvertakenError,
     UncheckedError,
     admit,
     is_behind,
 )
 from kvexport.versions.cleanup import kept_erased_keys, prune, remove_scratch, sweep
-from kvexport.versions.erased import read_erased
 from kvexport.versions.lease import Lease
+from kvexport.versions.model import Stored
 from kvexport.versions.presence import check_present
 from kvexport.workers.tasks import HERE, Runner
 from kvexport.workers.workspace import Workspace
@@ -63,10 +62,13 @@ class Draft:
     is_update: bool  # Of its base. Otherwise it is a whole checkpoint, with or without a base.
     given: Collection[str]  # The entries that its writer was given.
     erasure: int  # It holds no key of the erasures up to this one.
-    positions: Moves = field(default_factory=dict)
+    amends: Stored | None = None  # Its manifest is stored as what differs from this one.
+    also: Callable[[Catalog, Version], None] | None = None  # What else changes in the catalog with it.
 
 
-def publish(lease: Lease, workspace: Workspace, draft: Draft, options: PublishOptions, report: Report) -> None:
+def publish(
+    lease: Lease, workspace: Workspace, draft: Draft, options: PublishOptions, report: Report
+) -> tuple[Version, Stored]:
     """Completes the report."""
     begun = lease.pending
     model, live, held_by_source = lease.model, lease.pending.live, report.held_back
@@ -78,7 +80,7 @@ def publish(lease: Lease, workspace: Workspace, draft: Draft, options: PublishOp
     while True:
         try:
             report.held_back = list(held_by_source)
-            entered, catalog = _enter(lease, workspace.new_name("manifest"), draft, options, report)
+            entered, stored, catalog = _enter(lease, workspace.new_name("manifest"), draft, options, report)
             break
         except UncheckedError:
             continue
@@ -95,7 +97,7 @@ def publish(lease: Lease, workspace: Workspace, draft: Draft, options: PublishOp
     report.held_back += [reason for reason in entered.held_back if reason not in report.held_back]
     remove_scratch(lease.export, lease.pending)
     if draft.origin.streamed:  # A stream reports and cleans up for itself, and not at each commit.
-        return
+        return entered, stored
     _describe(draft.manifest, Snapshot.of(model, 0, draft.manifest), report)
     for reason in () if BEHIND in report.held_back else report.held_back:  # One that is behind is not finished yet.
         log.warning("version %d of %r is stored, but not live: %s", report.version, model.name, reason)
@@ -103,9 +105,12 @@ def publish(lease: Lease, workspace: Workspace, draft: Draft, options: PublishOp
         act(_of_replaced(catalog.find(catalog.previously_live[-1]), entered), report)
     published = {entered.manifest, *draft.manifest.objects()}
     _tidy(lease, published, options, entered, report, sweeping=kept_erased_keys(catalog, begun))
+    return entered, stored
 
 
-def _enter(lease: Lease, name: str, draft: Draft, options: PublishOptions, report: Report) -> tuple[Version, Catalog]:
+def _enter(
+    lease: Lease, name: str, draft: Draft, options: PublishOptions, report: Report
+) -> tuple[Version, Stored, Catalog]:
     manifest, origin, base = draft.manifest, draft.origin, lease.pending.base
     updated = base if draft.is_update else None
     if updated and updated.run and origin.run not in (None, updated.run):
@@ -113,7 +118,8 @@ def _enter(lease: Lease, name: str, draft: Draft, options: PublishOptions, repor
             f"version {updated.number} of {lease.model} is from the run {updated.run!r}, so it cannot take rows of "
             f"{origin.run!r}; export a whole checkpoint of that run first"
         )
-    if updated and updated.run:  # It has its base's rows, so no full export of an earlier step may simply replace it.
+    # It has its base's rows, so no full export of an earlier step may simply replace it.
+    if updated and updated.run and not origin.streamed:
         steps = [step for step in (origin.step, updated.step) if step is not None]
         origin = origin._replace(run=updated.run, step=max(steps, default=None))
     version = Version(
@@ -126,7 +132,6 @@ def _enter(lease: Lease, name: str, draft: Draft, options: PublishOptions, repor
         bytes_written=report.bytes_written,
         base=base.number if base else None,
         over=updated.full if updated else None,
-        requires=manifest.requires(),
         **origin._asdict(),
     )
     live, before = _live(lease, draft, version)
@@ -134,15 +139,15 @@ def _enter(lease: Lease, name: str, draft: Draft, options: PublishOptions, repor
     act([*_of_base(lease.pending, draft, options), *checks.of_changes(is_update=draft.is_update)], report)
     adds_up = not report.held_back
     act(checks.of_values(), report)
-    lease.model.store_manifest(name, manifest)
-    version = replace(version, held_back=tuple(report.held_back[:10]))
-    admission = Admission(version, options.label, bool(options.stage), adds_up, draft.positions, live)
+    stored = lease.model.store_manifest(name, manifest, draft.amends)
+    version = replace(version, held_back=tuple(report.held_back[:10]), requires=stored.requires())
+    admission = Admission(version, options.label, bool(options.stage), adds_up, live, draft.also)
 
-    def enter(catalog: Catalog) -> tuple[Version, Catalog]:
+    def enter(catalog: Catalog) -> tuple[Version, Stored, Catalog]:
         entered = admit(catalog, lease, admission)
         if entered.streamed:
             catalog.forget(surplus(catalog) | options.retention().outdated(catalog))
-        return entered, catalog
+        return entered, stored, catalog
 
     return lease.model.update(enter)
 
@@ -180,7 +185,13 @@ def _of_base(pending: Pending, draft: Draft, options: PublishOptions) -> Iterato
 def _clear(workspace: Workspace, draft: Draft) -> None:
     """Keys were erased since the export began, so what it has written of them is written again."""
     erased = read_erased(workspace.model, workspace.model.catalog())
-    (draft.manifest,) = Rewriter(Runner(workspace, HERE), erased.since(draft.erasure)).rewritten([draft.manifest])
+    rewriter = Rewriter(Runner(workspace, HERE), erased.since(draft.erasure))
+    ((draft.manifest, unreached),) = rewriter.rewritten([draft.manifest], [0])
+    if unreached:
+        raise ConflictError(
+            f"keys were erased from {workspace.model} whose rows {unreached[0]!r} may still have, under another name "
+            "or another kind of keys. Nothing was published; export a whole checkpoint, with its ids"
+        )
     draft.erasure = erased.erasure
     check_present(workspace.model, draft.manifest)
 
@@ -210,8 +221,8 @@ def _of_replaced(old: Version | None, new: Version) -> Iterator[Finding]:
 
 
 def _describe(manifest: Manifest, snapshot: Snapshot, report: Report) -> None:
-    tables = [entry for entry in manifest.entries.values() if entry.table]
-    report.tables, report.rows = len(tables), sum(entry.totals.records for entry in tables)
+    tables = [entry for entry in manifest.entries.values() if entry.table and not entry.hidden]
+    report.tables, report.rows = len(tables), manifest.rows()
     report.tensors = sum(not entry.table and not entry.is_vocabulary for entry in manifest.entries.values())
     report.keyed_by = {name: keying(t.keyed_by, t.key_type, t.ids_from) for name, t in snapshot.tables.items()}
     listing = {name: name for name in snapshot.tables} | {n: m.vocabulary for n, m in manifest.key_maps.items()}

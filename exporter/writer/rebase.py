@@ -15,7 +15,7 @@ def rebased(base: Manifest, delta: Manifest, given: Collection[str], head: Manif
     ours, theirs = _changed(base, delta) | set(given), _changed(base, head)
     maps = {name for name in {*base.key_maps, *delta.key_maps} if base.key_maps.get(name) != delta.key_maps.get(name)}
     for key_map in (*head.key_maps.values(), *delta.key_maps.values()):
-        if ours & (pair := {key_map.matrix, key_map.vocabulary or key_map.matrix}) and theirs & pair:
+        if ours & (pair := {key_map.matrix, key_map.vocabulary, key_map.added}) and theirs & pair:
             return None  # Rows that were given by id may now belong to other ids.
     if ours & theirs or (maps and head.key_maps != base.key_maps):
         return None

@@ -13,8 +13,8 @@ from xxhash import xxh3_128_digest
 import kvexport
 from kvexport.backends.connect import open_backend
 from kvexport.cli import main
+from kvexport.erasure import record
 from kvexport.format.sums import mix
-from kvexport.versions import erased
 from tests.erasure.traces import contents, files_bytes, held, without
 from tests.support.redis import wait_until
 from tests.support.server import Server
@@ -229,9 +229,9 @@ def test_the_catalog_requires_the_feature_for_as_long_as_keys_are_erased(lmdb, l
 
     write_table(lmdb, KEYS, VECTORS)
     lmdb.erase("m", "t", KEYS[:1])
-    assert envelope() == (2, ["erasures", "packed"])
+    assert envelope() == (3, ["erasures", "packed"])
     lmdb.lift_all("m", "t")
-    assert (envelope(), lmdb.erased("m")) == ((2, ["packed"]), [])
+    assert (envelope(), lmdb.erased("m")) == ((3, ["packed"]), [])
 
 
 def test_the_record_is_as_the_guide_says(lmdb, lmdb_url):
@@ -247,7 +247,7 @@ def test_the_record_is_as_the_guide_says(lmdb, lmdb_url):
         assert table[field] == quick + blake2b(code, digest_size=13, salt=table["salt"]).digest()
 
     shelf.remove([name])
-    with pytest.raises(kvexport.StoreError, match="lift m --all"), mock.patch.dict(erased._last_loaded, clear=True):
+    with pytest.raises(kvexport.StoreError, match="lift m --all"), mock.patch.dict(record._last_loaded, clear=True):
         kvexport.open_store(lmdb_url).snapshot("m")
     lmdb.lift_all("m")
     assert kvexport.open_store(lmdb_url).snapshot("m").version == 1
@@ -283,7 +283,10 @@ def test_the_commands(lmdb, lmdb_url, tmp_path):
     assert "no option --key-file" in run("erase", "m", "t", "--key-file", "a", "--yes", status=2)
     assert "spaces around" in run("erase", "m", "t", "--keys-file", tmp_path / "padded.txt", "--yes", status=1)
     files = ("--keys-file", tmp_path / "a.txt", "--keys-file", f"{tmp_path}/b.csv:user")
-    assert run("erase", "m", "t", -5, *files, "--yes") == "Erased 4 keys from t of m, and rewrote 1 version.\n"
+    assert (
+        run("erase", "m", "t", -5, *files, "--yes")
+        == "Erased 4 keys from t of m, and rewrote 1 version.\nt had 4 of them.\n"
+    )
     assert set(scanned(lmdb.snapshot("m"))) == {-4, -3, -2, -1, 0, 4}
     assert run("lift", "m", "t", 1, "--yes") == "Lifted the erasure of 1 key from t of m.\n"
     assert run("erased", "m", "t", 1, -5) == "1: not erased\n-5: erased\n"

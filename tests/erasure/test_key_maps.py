@@ -121,8 +121,8 @@ def test_an_id_is_never_taken_for_a_row_number(lmdb):
     with lmdb.writer("m") as writer:
         writer.add("t", VECTORS, table=True)
     write(lmdb, list(range(39, -1, -1)), allow_changes=True)
-    assert "no list of the ids of 't'" in lmdb.erase("m", "t", [3]).warnings[0]
-    assert [lmdb.snapshot("m", number).tensor("t").tolist() for number in (1, 2)] == [blanked(), blanked(36)]
+    lmdb.erase("m", "t", [3])  # Version 2 tells whose each row of that very matrix is.
+    assert [lmdb.snapshot("m", number).tensor("t").tolist() for number in (1, 2)] == [blanked(36)] * 2
 
 
 KERAS = [("keras-3-every-option", "model.keras")]

@@ -38,7 +38,7 @@ def test_a_lost_record_can_be_dropped(lmdb, lmdb_url, monkeypatch):
     lmdb.erase("m", "t", [7])
     (record,) = Path(lmdb_url.removeprefix("lmdb://")).rglob("*.erased-*")
     record.unlink()
-    monkeypatch.setattr("kvexport.versions.erased._last_loaded", {})
+    monkeypatch.setattr("kvexport.erasure.record._last_loaded", {})
     with pytest.raises(kvexport.StoreError, match="lift m --all"):
         lmdb.erased("m")
     lmdb.lift_all("m")

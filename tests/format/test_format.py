@@ -38,7 +38,7 @@ def record_hash(code, value):
 
 def opened(data):
     envelope = msgpack.unpackb(data)
-    assert envelope["format"] == 2
+    assert envelope["format"] == 3
     assert envelope["checksum"] == xxhash.xxh3_64_intdigest(envelope["body"])
     return msgpack.unpackb(envelope["body"])
 
@@ -189,10 +189,10 @@ def test_an_unknown_feature_is_refused_by_name(lmdb_url):
 def test_a_newer_format_is_refused_by_name(store_url, document):
     write_table(kvexport.open_store(store_url), *random_table(3))
     shelf = open_backend(store_url).shelf("m")
-    newer = msgpack.packb({"format": 3, "body": {"laid out": "otherwise"}})
+    newer = msgpack.packb({"format": 4, "body": {"laid out": "otherwise"}})
     if document == "catalog":
         shelf.swap_catalog(shelf.catalog(), newer)
     else:
         shelf.put(opened(shelf.catalog())["versions"][0]["manifest"], [newer])
-    with pytest.raises(kvexport.StoreError, match=r"stored format 3.*up to 2; upgrade"):
+    with pytest.raises(kvexport.StoreError, match=r"stored format 4.*up to 3; upgrade"):
         kvexport.open_store(store_url).snapshot("m")

@@ -156,9 +156,9 @@ def test_a_bad_message_stops_it_with_all_before_published(lmdb, topic, bad):
 def test_a_message_that_fails_only_at_the_commit_is_named_too(lmdb, topic, tmp_path):
     np.savez(tmp_path / "m.npz", user=np.zeros((3, 2), np.float32))
     (tmp_path / "ids.txt").write_text("ann\nbob\ncy\n")
-    lmdb.export(tmp_path / "m.npz", model="m", run="a", keys={"user": str(tmp_path / "ids.txt")})
+    lmdb.export(tmp_path / "m.npz", model="m", run="a", keys={"user": str(tmp_path / "ids.txt")}, dtype="float16")
     named = upsert("di", 3, ids=[{"table": "user", "keys": ["di"], "rows": [2]}])
-    topic.send(upsert("ann"), upsert("nobody"), named)
+    topic.send(upsert("ann"), upsert("bob", 1e6), named)
     with pytest.raises(FollowError, match="offset 1 of"):
         catch_up(lmdb, topic)
     assert lmdb.snapshot("m").lookup("user", ["ann", "di"]).vectors[:, 0].tolist() == [1, 0]

@@ -35,7 +35,7 @@ def test_exported_and_streamed_rows_are_erased_everywhere(route, follows):
 
 def test_keys_are_hidden_before_the_source_has_rewritten_them(route, monkeypatch):
     keys, _ = publish(route[0], 1)
-    monkeypatch.setattr("kvexport.erasure.commands.clear", None)
+    monkeypatch.setattr("kvexport.commands.erase.clear", None)
     with pytest.raises(TypeError):
         erase(route[0], keys[:1])
     mirrored(*route)

@@ -37,6 +37,26 @@ BY_ID = {
     "keras-3-every-option": ("model.keras", {}),
 }
 STREAMED = "streamed"  # So is this one, whose last three versions a stream made.
+LEARNING = "learning"  # Format 2 has it in a store of its own, which release 0.2.0 wrote with `learn`.
+USERS = ["ann", "bob", "cy", "di"]
+
+
+def export_users(store, ids, step):
+    """The last of its six rows has no id."""
+    with store.writer(LEARNING, run="run7", step=step) as writer:
+        writer.add("user", ROWS[:6] + step, table=True)
+        writer.add_keys("user", ids, range(len(ids)))
+
+
+def learn(store):
+    export_users(store, USERS, 0)
+    with store.stream(LEARNING, "run7", interval=3600) as stream:
+        stream.add_rows("user", ["ann"], -ROWS[1:2], step=1)
+        stream.flush()
+        stream.delete_rows("user", ["bob"], step=2)
+        stream.add_keys("user", ["eve"], [1])
+        stream.add_rows("user", [1, 2], -ROWS[2:4], by_row=True)
+    store.erase(LEARNING, "user", ["di"])
 
 
 def fill(url):
@@ -64,6 +84,9 @@ def fill(url):
             stream.flush()
             with stream.together({"updates": 3}):
                 stream.add("long", TENSORS["long"], step=3)
+        learn(store)
+        with store.stream(LEARNING, "run7") as stream:
+            stream.add_rows("user", ["flo"], -ROWS[4:5], step=3)
         for name, (source, options) in BY_ID.items():
             # The history records the source, which should not be a path of whoever runs this.
             fsspec.filesystem("memory").put(str(CASES / name), f"/{url[:4]}/{name}", recursive=True)

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import kvexport
 from kvexport.format.envelope import FORMAT
 from tests.checkpoints.by_id import assert_served, case_of
-from tests.stores.contents import BY_ID, KEYS, ROWS, STREAMED, TENSORS, WHOLE_STEPS, WORDS
+from tests.stores.contents import BY_ID, KEYS, LEARNING, ROWS, STREAMED, TENSORS, WHOLE_STEPS, WORDS, export_users
 from tests.support.redis import RedisServer
 from tests.support.tables import as_dict, scanned, write_table
 
@@ -34,7 +34,9 @@ def test_a_kept_store(kept_url, number):
     with kvexport.open_store(kept_url) as store:
         history = store.history("Ranker")
         assert (history.labels, history.versions[0].step) == ({"first": 1, "live": 2}, 7)
-        assert store.models() == sorted(["Ranker", *((*BY_ID, STREAMED) if number > 1 else ())])
+        assert store.models() == sorted(
+            ["Ranker", *((*BY_ID, STREAMED) if number > 1 else ()), *[LEARNING] * (number > 2)]
+        )
         assert store.verify("Ranker", 1).ok and store.verify("Ranker", 2).ok
 
         live = store.snapshot("Ranker")
@@ -110,3 +112,30 @@ def test_a_kept_stream(kept_url):
             assert stream.positions == {"updates": 3}
             stream.add_rows("user", [-1], ROWS[:1], step=4)
         assert_array_equal(store.snapshot(STREAMED).lookup("user", [-1]).vectors, ROWS[:1])
+
+
+def go_on_learning(store, expected):
+    """The export is of step 1 and numbers its ids anew, so what was streamed by row number must follow the ids."""
+    assert store.verify(LEARNING).ok and scanned(store.snapshot(LEARNING), "user") == as_dict(
+        list(expected), list(expected.values())
+    )
+    with store.stream(LEARNING, "run7") as stream:
+        stream.add_rows("user", ["gil", "di"], -ROWS[5:7], step=4)
+    export_users(store, ["cy", "di", "bob", "ann"], 1)
+    expected |= {b"ann": ROWS[3] + 1, b"gil": -ROWS[5]}
+    assert store.verify(LEARNING).ok and scanned(store.snapshot(LEARNING), "user") == as_dict(
+        list(expected), list(expected.values())
+    )
+
+
+def test_a_stream_by_row_number_of_format_2_goes_on(tmp_path):
+    subprocess.run(["tar", "-xzf", Path(__file__).parent / "format-2/learning.tar.gz", "-C", tmp_path], check=True)
+    with kvexport.open_store(tmp_path) as store:
+        go_on_learning(store, {b"ann": -ROWS[1], b"eve": -ROWS[2], b"cy": -ROWS[3]})
+
+
+@pytest.mark.parametrize("number", range(3, FORMAT + 1))
+def test_kept_added_ids_blank_rows_and_amendments(kept_url):
+    with kvexport.open_store(kept_url) as store:
+        assert store.snapshot(LEARNING).lookup("user", [2, 3], by_row=True).found.tolist() == [True, False]
+        go_on_learning(store, {b"ann": -ROWS[1], b"eve": -ROWS[2], b"cy": -ROWS[3], b"flo": -ROWS[4]})

@@ -1,6 +1,6 @@
 import pytest
 
-from kvexport.streams import catch_up, upkeep, writer
+from kvexport.streams import catch_up, planner, upkeep
 
 
 @pytest.fixture(params=["in batches", "compacted", "as ordinary deltas"])
@@ -9,4 +9,4 @@ def storing(request, monkeypatch):
         monkeypatch.setattr(upkeep, "COMPACT_BATCHES", 1)
         monkeypatch.setattr(catch_up, "LAST_ROUND_BYTES", 0)
     if request.param == "as ordinary deltas":
-        monkeypatch.setattr(writer, "MAX_BATCH_BYTES", 0)
+        monkeypatch.setattr(planner, "MAX_BATCH_BYTES", 0)

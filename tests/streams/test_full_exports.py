@@ -137,14 +137,14 @@ def test_what_is_rolled_back_between_the_rounds_does_not_come_back(lmdb, monkeyp
 
 def meanwhile(monkeypatch, act):
     """Acts once, after the first round of catching up."""
-    staged_round, acts = catch_up._Rounds._staged_round, [act]
+    lay_over, acts = catch_up._Rounds._lay_over, [act]
 
-    def disturbed(*arguments):
-        staged_round(*arguments)
+    def disturbed(*arguments, **keywords):
+        lay_over(*arguments, **keywords)
         while acts:
             acts.pop()()
 
-    monkeypatch.setattr(catch_up._Rounds, "_staged_round", disturbed)
+    monkeypatch.setattr(catch_up._Rounds, "_lay_over", disturbed)
 
 
 @pytest.mark.parametrize("job", [{}, {"job": "j", "part": 0, "parts": 1}], ids=["writer", "job"])

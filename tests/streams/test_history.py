@@ -132,7 +132,7 @@ def test_a_stream_with_retention_keeps_the_store_flat(store, store_url, monkeypa
             push(stream, 1, value)
             stream._upkeep.stop()
     assert (listed(store), served(store, "user", [1])) == ([1, 15, 16], [15])
-    assert objects(store_url)["manifest"] == 3
+    assert objects(store_url)["manifest"] <= 4  # With those that the kept ones amend.
     assert objects(store_url)["batch"] <= 3
 
 

@@ -40,12 +40,6 @@ def test_a_key_map(store, storing):
     assert store.verify("m").ok
 
 
-def test_an_id_without_a_row_is_refused(lmdb):
-    export_mapped(lmdb, 0, 100)
-    with pytest.raises(kvexport.CheckpointError, match="'z'"), streaming(lmdb) as stream:
-        stream.add_rows("emb", ["z"], rows(1))
-
-
 @pytest.mark.parametrize("dtype", ["float16", "int8", "int4"])
 def test_streamed_rows_are_stored_as_an_export_would_store_them(lmdb, storing, dtype):
     old, new = np.random.default_rng(0).standard_normal((2, 6, 8), np.float32)
@@ -102,7 +96,7 @@ def test_a_damaged_batch_is_an_error_that_names_the_table(store, store_url, dama
     with streaming(store) as stream:
         push(stream, 1, 1)
         push(stream, 2, 2)
-    shelf, (first, second) = store._model("m").shelf, stream._committer.manifest.log
+    shelf, (first, second) = store._model("m").shelf, stream._committer.head.manifest.log
     data = bytes(shelf.get(second if damage == "swapped" else first))
     shelf.remove({first})
     if damage != "missing":

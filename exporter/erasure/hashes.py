@@ -1,8 +1,7 @@
-"""The record of a model's erased keys. It holds salted hashes, so it can tell an erased key but not list one."""
+"""A table's erased keys, as salted hashes. They can tell an erased key, but not list one."""
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
 from hashlib import blake2b
@@ -34,10 +33,8 @@ class ErasedKeys(Struct, frozen=True, dict=True):
     numbers: bytes = b""
     erasure: int = 0  # The number of the last erasure that added some.
     history: tuple[tuple[float, int], ...] = ()  # When keys were erased or, if the count is negative, lifted.
-
-    @staticmethod
-    def none(table: str, short_name: str | None, *, by_row: bool) -> ErasedKeys:
-        return ErasedKeys(table, by_row, os.urandom(16), short_name)
+    width: int = 0  # With `others`, it tells the table from the rest of a version in which it has another name.
+    others: tuple[str, ...] = ()  # The tables that have stood beside it.
 
     @property
     def count(self) -> int:
@@ -79,10 +76,6 @@ class ErasedKeys(Struct, frozen=True, dict=True):
 
 
 Erasures = Sequence[ErasedKeys]
-
-
-class Record(Struct):
-    tables: list[ErasedKeys]
 
 
 def _both_codes(keys: Array) -> tuple[Array, Array]:

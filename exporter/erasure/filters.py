@@ -1,4 +1,4 @@
-"""What an erasure does to records: it drops those of a keyed entry, and blanks the rows of a matrix."""
+"""The row filter. It drops the records of a keyed entry, and blanks the rows of a matrix."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kvexport.dtypes import Array
+from kvexport.erasure.hashes import ErasedKeys
 from kvexport.format.codes import find, key_codes, record_numbers
-from kvexport.format.erasures import ErasedKeys
 from kvexport.format.form import Form
 from kvexport.format.manifest import Entry
 from kvexport.format.records import Records, batches_of
@@ -22,6 +22,11 @@ class Drop:
     """Deletions go too, since their codes would give the keys away."""
 
     erased: tuple[ErasedKeys, ...]
+
+    @property
+    def keys(self) -> frozenset[bytes]:
+        """It is the same for tables that lose the same keys."""
+        return frozenset(keys.texts for keys in self.erased)
 
     def has(self, codes: Array) -> Array:
         found: Array = np.logical_or.reduce([keys.has(codes) for keys in self.erased])
@@ -44,12 +49,11 @@ class Drop:
 class Blank:
     """Zero bytes are a row of zeros in every type and encoding."""
 
-    joined: bytes  # Sorted row numbers. Unlike an array, bytes can be a key of a dictionary.
-    numbered: Drop | None = None  # Its keys are row numbers too.
+    joined: bytes  # Sorted row numbers, as an entry's `blank` has them.
 
     @staticmethod
-    def of(rows: Array, numbered: Drop | None = None) -> Blank:
-        return Blank(np.unique(rows).astype(np.int64).tobytes(), numbered)
+    def of(*rows: Array) -> Blank:
+        return Blank(np.unique(np.concatenate(rows)).astype(np.int64).tobytes())
 
     @property
     def rows(self) -> Array:
@@ -67,21 +71,27 @@ class Blank:
 
     def _within(self, records: Records, form: Form) -> Array:
         """Tells for each row of each record whether it is to be blank."""
-        rows = (record_numbers(records.codes, form.records)[:, None] * form.group + np.arange(form.group)).ravel()
-        blank = find(self.rows, rows)[0]
-        if self.numbered:
-            blank |= self.numbered.has(key_codes(rows))
-        return blank.reshape(-1, form.group)
+        return find(self.rows, rows_in(records, form))[0].reshape(-1, form.group)
 
 
-Edit = Drop | Blank
+Filter = Drop | Blank
 
 
-def loss_of(edit: Edit, records: Records, entry: Entry) -> Totals:
-    """What the entry's totals lose when these of its records are edited."""
-    old = records[edit.pick(records, entry.form)].without_deleted()
+def rows_in(records: Records, form: Form) -> Array:
+    """The numbers of the rows that these records of a matrix hold."""
+    return np.ravel(record_numbers(records.codes, form.records)[:, None] * form.group + np.arange(form.group))
+
+
+def rows_named(ids: Records) -> Array:
+    """The rows that these records of a vocabulary name."""
+    return ids.without_deleted().values.view(np.int64).ravel()
+
+
+def loss_of(filter: Filter, records: Records, entry: Entry) -> Totals:
+    """What the entry's totals lose when these of its records are filtered."""
+    old = records[filter.pick(records, entry.form)].without_deleted()
     before, after = (
         Totals.of(some, entry.form, table=entry.table) if len(some) else Totals()
-        for some in (old, edit.apply(old, entry.form))
+        for some in (old, filter.apply(old, entry.form))
     )
     return before - after
