@@ -1,7 +1,7 @@
 """Pooled connections to one server.
 
 redis-py is not used. Its public calls take no deadline, make a round trip half as long again, and check a certificate
-only against the name that was dialled. hiredis, its parser, does the protocol.
+only against the name that was dialled. hiredis, its parser, reads the replies.
 """
 
 from __future__ import annotations

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-import hiredis
-
 from kvexport.backends.contract import ByteRows, Values
 from kvexport.backends.records import as_bytes, rows_within
 from kvexport.backends.redis.keys import Key
+from kvexport.core.packing import pack_command
 
 Command = tuple[int, bytes]  # A command is its slot and its bytes. It has one reply.
 
@@ -17,8 +16,7 @@ MAX_ITEMS = 1024  # A command takes this many fields or pairs, since ElastiCache
 
 
 def pack(*words: bytes | str | int) -> bytes:
-    packed: bytes = hiredis.pack_command(words)  # type: ignore[arg-type]
-    return packed
+    return pack_command(word if isinstance(word, bytes) else str(word).encode() for word in words)
 
 
 def command(verb: str, key: Key, *arguments: bytes | str | int) -> Command:
@@ -35,14 +33,9 @@ def script(source: str, key: Key, *arguments: bytes | str | int) -> Command:
     return key.slot, pack("EVAL", source, 1, key.name, *arguments)
 
 
-def bulk(*words: bytes) -> bytes:
-    """Some of a command's words, without the count that starts it."""
-    return b"".join(b"$%d\r\n%b\r\n" % (len(word), word) for word in words)
-
-
 def hset_commands(key: Key, fields: ByteRows, values: Values) -> Iterator[Command]:
-    step = min(MAX_ITEMS, rows_within(COMMAND_BYTES, values))
+    step = min(MAX_ITEMS, rows_within(COMMAND_BYTES, values[:MAX_ITEMS]))
     words = [b""] * (2 * len(fields))
     words[::2], words[1::2] = as_bytes(fields), as_bytes(values)
     for start in range(0, len(words), 2 * step):
-        yield command("HSET", key, *words[start : start + 2 * step])
+        yield key.slot, pack_command([b"HSET", key.name, *words[start : start + 2 * step]])

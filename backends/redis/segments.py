@@ -8,17 +8,19 @@ from __future__ import annotations
 import os
 from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
 
 from kvexport.backends.contract import ByteRows, Probe, Values
 from kvexport.backends.errors import GoneError
 from kvexport.backends.forks import refuse_inherited_writer
 from kvexport.backends.records import SCAN_BYTES, rows_within
 from kvexport.backends.redis.dispatcher import Replicas
-from kvexport.backends.redis.keys import SEAL_FIELD
+from kvexport.backends.redis.keys import SEAL_FIELD, Key
 from kvexport.backends.redis.objects import Objects
-from kvexport.backends.redis.resp import COMMAND_BYTES, MAX_ITEMS, Command, bulk, command, hset_commands, script
+from kvexport.backends.redis.resp import COMMAND_BYTES, MAX_ITEMS, Command, command, hset_commands, script
+from kvexport.core.packing import pack_command
 
 _BATCH_BYTES = 1 << 20
 _BATCHES_IN_FLIGHT = 2  # The server starts on one while the replies to the other come back.
@@ -89,15 +91,7 @@ class RedisSegment:
     def __init__(self, objects: Objects, name: str) -> None:
         self.name = name
         self._objects = objects
-        self._read_heads: dict[int, Command] = {}
-
-    def read_head(self, bucket: int) -> Command:
-        """The first three words of an HMGET from this bucket."""
-        head = self._read_heads.get(bucket)
-        if head is None:
-            key = self._objects.bucket_key(self.name, bucket)
-            head = self._read_heads[bucket] = key.slot, bulk(b"HMGET", key.name, SEAL_FIELD)
-        return head
+        self.bucket_key: Callable[[int], Key] = cache(partial(objects.bucket_key, name))
 
     def scan(self, bucket: int, start: bytes = b"") -> Iterator[tuple[list[bytes], list[bytes]]]:
         records = self._read_bucket(bucket)  # A hash has no order, so all of it is needed before the first batch.
@@ -112,7 +106,7 @@ class RedisSegment:
         (buckets,) = self._objects.buckets([self.name])
         if buckets is None:
             raise self._objects.dispatcher.target.error(f"segment {self.name} is missing: {_CAUSES}")
-        keys = [self._objects.bucket_key(self.name, bucket) for bucket in buckets]
+        keys = [self.bucket_key(bucket) for bucket in buckets]
         replies = self._objects.dispatcher.run(
             [query for key in keys for query in (command("HGET", key, SEAL_FIELD), command("HLEN", key))]
         )
@@ -121,7 +115,7 @@ class RedisSegment:
         return sum(map(int, replies[::2]))
 
     def _read_bucket(self, bucket: int) -> dict[bytes, bytes]:
-        key = self._objects.bucket_key(self.name, bucket)
+        key = self.bucket_key(bucket)
         records: dict[bytes, bytes] = {}
         cursor, rows = b"0", 16
         while True:
@@ -147,10 +141,9 @@ def fetch(objects: Objects, probes: Sequence[Probe]) -> list[bytes | None]:
     sources: list[tuple[str, int]] = []
     for segment, bucket, keys in probes:
         assert isinstance(segment, RedisSegment)
-        slot, head = segment.read_head(bucket)
+        name, slot = segment.bucket_key(bucket)
         for start in range(0, len(keys), MAX_ITEMS):
-            some, separator = keys[start : start + MAX_ITEMS], b"\r\n$%d\r\n" % len(keys[0])
-            commands.append((slot, b"*%d\r\n%b%b%b\r\n" % (3 + len(some), head, separator[2:], separator.join(some))))
+            commands.append((slot, pack_command((b"HMGET", name, SEAL_FIELD, *keys[start : start + MAX_ITEMS]))))
             sources.append((segment.name, bucket))
     values: list[bytes | None] = []
     for source, reply in zip(sources, objects.dispatcher.read(commands), strict=True):

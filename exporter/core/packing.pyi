@@ -1,3 +1,4 @@
+from collections.abc import Iterable
 from typing import Any
 
 from numpy.typing import NDArray
@@ -9,3 +10,4 @@ def write_directory(directory: NDArray[Any], positions: NDArray[Any], shift: int
 def pack_pages(
     codes: NDArray[Any], values: NDArray[Any], edges: NDArray[Any], place: int, tails: list[bytes] | None
 ) -> list[bytes]: ...
+def pack_command(words: Iterable[bytes]) -> bytes: ...

@@ -1,5 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True
-"""The loops of an export: putting rows in order, summing them, and packing them into slabs and pages.
+"""The loops of an export: putting rows in order, summing them, and packing them into slabs, pages and commands.
 
 docs/internals/format.md describes the bytes.
 """
@@ -28,6 +28,7 @@ crc32c_prepare()
 
 cdef uint64_t NEXT_CODE = 0x9E3779B97F4A7C15  # In a row's check, the next code weighs so many times its own.
 cdef uint32_t CRC_RESIDUE = 0x48674BC7  # The CRC-32C of any bytes that end with their own.
+cdef const char *LINE_END = b"\r\n"
 cdef enum:
     AHEAD = 8  # A row is asked of memory this many rows before it is copied.
     TRAILER_BYTES = 8
@@ -117,6 +118,33 @@ def pack_pages(
         append(end, &word, 4)
         pages.append(page)
     return pages
+
+
+def pack_command(words):
+    """A command as Redis takes it: a line with the number of its words, and for each its length and itself."""
+    cdef tuple listed = tuple(words)
+    cdef bytes word
+    cdef size_t size = 1 + digits(len(listed)) + 2
+    for word in listed:
+        size += 1 + digits(len(word)) + 2 + len(word) + 2
+    command = PyBytes_FromStringAndSize(NULL, size)
+    cdef uint8_t *end = append_count(<uint8_t *>PyBytes_AS_STRING(command), ord("*"), len(listed))
+    for word in listed:
+        end = append_count(end, ord("$"), len(word))
+        end = append(append(end, PyBytes_AS_STRING(word), len(word)), LINE_END, 2)
+    return command
+
+
+cdef inline uint8_t *append_count(uint8_t *end, uint8_t sign, size_t count) noexcept nogil:
+    cdef size_t place, places = digits(count)
+    end[0] = sign
+    for place in range(places):
+        end[places - place], count = ord("0") + count % 10, count // 10
+    return append(end + 1 + places, LINE_END, 2)
+
+
+cdef inline size_t digits(size_t number) noexcept nogil:
+    return 1 if number < 10 else 1 + digits(number // 10)
 
 
 cdef inline void prefetch(const uint8_t *row, Py_ssize_t width) noexcept nogil:

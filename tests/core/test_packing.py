@@ -1,6 +1,7 @@
 """The loops of an export, against NumPy and the CRC library, and with arguments that do not fit."""
 
 import google_crc32c
+import hiredis
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -41,6 +42,15 @@ def test_a_page_ends_with_its_tag_and_its_crc(width, tails):
         tagged = body + ((place + number + len(body) + 8) % 2**32).to_bytes(4, "little")
         assert page == tagged + google_crc32c.extend(0x48674BC7, tagged).to_bytes(4, "little")
     assert number == 2
+
+
+@pytest.mark.parametrize("sizes", [[0], [9, 10, 99, 100, 12345], [1] * 1000])
+def test_a_command_is_framed_as_hiredis_frames_it(sizes):
+    words = tuple(random_rows(1, size).tobytes() for size in sizes)
+    assert packing.pack_command(words) == hiredis.pack_command(words)
+    for wrong in (None, "text"):
+        with pytest.raises(TypeError):
+            packing.pack_command([*words, wrong])
 
 
 def test_a_slot_names_the_last_record_of_an_earlier_one():
