@@ -29,7 +29,7 @@ class GivenIds(str):
         if isinstance(ids, Mapping):
             ids = {plain(key): plain(row) for key, row in ids.items()}
         elif hasattr(ids, "iloc") and ids.ndim == 1:  # A pandas Series, whose index may hold the ids or the rows.
-            ids = [{"": plain(label), "0": plain(value)} for label, value in ids.items()]
+            ids = [{"": plain(label), str(ids.name or 0): plain(value)} for label, value in ids.items()]
         elif hasattr(ids, "__array__") and (array := np.asarray(ids)).dtype.kind in "iuf":
             ids = array.astype(array.dtype.newbyteorder("="))
         elif isinstance(ids, Iterable) and not isinstance(ids, set | frozenset | bytes):

@@ -19,7 +19,7 @@ from itertools import islice
 from types import ModuleType
 from typing import Any
 
-from kvexport.checkpoints.checkpoint import Block, Checkpoint, SavedEntry, Stream
+from kvexport.checkpoints.checkpoint import Block, Checkpoint, Stream
 from kvexport.checkpoints.columns.text import UNMARKED
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.judges import interpret
@@ -76,7 +76,7 @@ def open_checkpoint(source: str | os.PathLike[str], options: ReadOptions, *, wit
             interpret(checkpoint, options)
         elif options.quantised:
             checkpoint.findings.append(note(f"--quantised does not apply to the {format} format"))
-    checkpoint.entries = _guarded_entries(checkpoint.entries, location)
+    checkpoint.entries = [_guarded(entry, location) for entry in checkpoint.entries]
     if with_ids:
         with _blaming(location):
             apply_keys(checkpoint, [location, Location.parse(source)], options)
@@ -87,7 +87,7 @@ def open_checkpoint(source: str | os.PathLike[str], options: ReadOptions, *, wit
         for key_map in checkpoint.key_maps
     ]
     if increment := checkpoint.increment:
-        checkpoint.increment = replace(increment, changes=_guarded_entries(increment.changes, location))
+        checkpoint.increment = replace(increment, changes=[_guarded(entry, location) for entry in increment.changes])
     return checkpoint
 
 
@@ -161,10 +161,6 @@ def _blaming(source: Location) -> Iterator[None]:
             f"{source} is damaged, or laid out in a way that kvexport does not know "
             f"({type(error).__name__}: {error!s:.300}); copy or save it again"
         ) from error
-
-
-def _guarded_entries(entries: Sequence[SavedEntry], source: Location) -> list[SavedEntry]:
-    return [_guarded(entry, source) for entry in entries]
 
 
 def _guarded(entry: Any, source: Location) -> Any:

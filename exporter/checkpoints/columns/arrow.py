@@ -122,7 +122,7 @@ class Arrow(Sheet):
 
     def _require(self, column: Column, *, as_key: bool) -> None:
         """That this part has a column of the largest, and that it can be used."""
-        own = self.fields.field(column.name).type if column.name in self.fields.names else None
+        own = self.fields[at].type if (at := self.fields.get_field_index(column.name)) >= 0 else None
         if own is None and (column.position is not None or column.name != self._range[0]):
             raise self._unlike(f"no column {column.name!r}")
         if own is not None and (_kind(own) != column.kind or (_dtype(own) != column.dtype and not as_key)):

@@ -12,7 +12,7 @@ import ijson
 import orjson
 
 from kvexport.checkpoints.columns.records import SAMPLE_RECORDS, Numbered, Records, is_vector
-from kvexport.checkpoints.columns.sheet import KEY_NAMES, KEYS, ROW_NAME, VALUES, VECTOR_NAME, Sheet, is_key_name
+from kvexport.checkpoints.columns.sheet import KEYS, ROW_NAME, VALUES, VECTOR_NAME, Sheet, is_key_name
 from kvexport.checkpoints.columns.text import MAX_LINE, TextFile
 from kvexport.errors import CheckpointError, UnreachableError
 
@@ -67,7 +67,10 @@ class _Outline:
 
     @property
     def holds_lists(self) -> bool:
-        return sum(not member.is_object for member in self.members.values()) * 2 > len(self.first)
+        """Whether most of its items are arrays of numbers, each perhaps as a batch of one."""
+        arrays = [one for one in self.members.values() if not one.is_object]
+        flat = [one for one in arrays if not one.members or (one.length == 1 and not one.first[0].is_object)]
+        return len(flat) * 2 > len(self.first)
 
     @property
     def holds_records(self) -> bool:
@@ -148,7 +151,7 @@ def _is_lines(text: TextFile) -> bool:
         fields = value.items() if isinstance(value, dict) else ()
         vectors = [name for name, field in fields if is_vector(field)]
         has_key = any(type(field) in (int, str) and is_key_name(name) for name, field in fields)
-        is_row = len(vectors) == 1 < len(fields) and not any(pattern.fullmatch(vectors[0]) for pattern in KEY_NAMES)
+        is_row = len(vectors) == 1 < len(fields) and not is_key_name(vectors[0])
         return bool(more) or (is_row and (has_key or bool(VECTOR_NAME.fullmatch(vectors[0]))))
     return bool(more) and first.startswith("{") and first.endswith("}") and more[0].startswith("{")
 

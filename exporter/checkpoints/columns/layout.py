@@ -19,6 +19,7 @@ _MISSING = re.compile(r"(?i)#?n/?a|<na>|null|none|\\n|#.*[!?]")
 _JUDGED_ROWS = 20
 
 Record = list[str]
+IsName = Callable[[str], bool]
 
 
 @dataclass(frozen=True)
@@ -67,11 +68,7 @@ class Layout:
 
 
 def find_layout(
-    sample: Sequence[str],
-    delimiter: str,
-    has_header: bool | None = None,
-    is_name: Callable[[str], bool] = is_key_name,
-    joins: bool = True,
+    sample: Sequence[str], delimiter: str, has_header: bool | None, is_name: IsName = is_key_name, joins: bool = True
 ) -> Layout | None:
     """`is_name` tells a header where no numbers set the rows apart from it."""
     filled = [line.lstrip(" ") for line in sample if line.strip()]
@@ -91,7 +88,13 @@ def find_layout(
         is_full = _filled(record) == cells > 1 and delimiter != " "
         return is_row(record) or is_full or sum(map(is_fraction, record)) * 2 >= _filled(record)
 
-    counted, rows, dim = _counts(sample, found, may_be_row, usual, delimiter)
+    counted, rows, dim = -1, None, None
+    for at, record in islice(found.items(), min(_JUDGED_ROWS, len(found) - 1)):
+        counts = [int(n) if n else None for n in line.groups()] if (line := _COUNTS.fullmatch(sample[at])) else None
+        if counts and _is_count(counts[1], usual[len(usual) // 2], delimiter):
+            counted, (rows, dim) = at, counts
+        if counted == at or may_be_row(record):
+            break
     after = [at for at in found if at > counted]
     first = next((at for at in after if is_row(found[at])), None)
     if first is None:
@@ -99,17 +102,7 @@ def find_layout(
     start = next(at for at in after if may_be_row(found[at]))
     named = None
     if has_header is not False:
-        below = [found[at] for at in after if at > first][:_JUDGED_ROWS]
-        # Names after a blank line show that what looked like a first row is a title.
-        apart = [at for at in after[1:3] if at - 1 not in found and _values(found[first]) < 2 and at > first]
-        if apart := [at for at in apart if not _values(found[at]) and any(map(is_name, filter(None, found[at])))]:
-            named = apart[0]
-        elif _names_by_number(found[first], below, is_name) or (not values and any(map(is_name, found[first]))):
-            named = first
-        else:
-            fitting = [at for at in after if at < first and _names(found[at], [found[first], *below], cells, is_name)]
-            fitting = [at for at in fitting if delimiter != " " or _is_no_title(found[at], is_name)]
-            named = max([at for at in fitting if any(map(is_name, filter(None, found[at])))] or fitting, default=None)
+        named = _header({at: found[at] for at in after}, first, cells, bool(values), delimiter, is_name)
         named = start if has_header and named is None else named
     elif start > 0 and (earlier := find_layout(sample, delimiter, None, is_name, joins)) and earlier.header:
         start = len(earlier.above) - 1  # What looks like a header is said to be a row.
@@ -144,32 +137,33 @@ def _spaced_width(record: Record) -> int:
     return min(numbers + 1, len(record)) if numbers else len(record)
 
 
-def _counts(
-    sample: Sequence[str],
-    found: dict[int, Record],
-    may_be_row: Callable[[Record], bool],
-    usual: Sequence[Record],
-    delimiter: str,
-) -> tuple[int, int | None, int | None]:
-    """The line of counts, or -1, and the rows and the width that it gives."""
-    row = usual[len(usual) // 2]
-    for at, record in islice(found.items(), _JUDGED_ROWS):
-        if (counts := _COUNTS.fullmatch(sample[at])) and len(found) > 1:
-            dim, numbers = int(counts[2]) if counts[2] else None, len(numbers_in(row))
-            if dim is None:
-                fits = _filled(row) > 1
-            elif numbers > 2 or _filled(row) > 2:
-                fits = delimiter == " " or dim in (numbers, numbers - 1)
-            else:  # Two integers could as well be the first row of a table with two columns.
-                fits = dim <= numbers and (cell_kind(row[-1]) == "list" or (delimiter == " " and is_fraction(row[-1])))
-            if fits:
-                return at, int(counts[1]), dim
-        if may_be_row(record):
-            break
-    return -1, None, None
+def _is_count(dim: int | None, row: Record, delimiter: str) -> bool:
+    """Whether a line of one or two integers above such a row gives the number of rows, and their width."""
+    numbers = len(numbers_in(row))
+    if dim is None:
+        return _filled(row) > 1
+    if numbers > 2 or _filled(row) > 2:
+        return delimiter == " " or dim in (numbers, numbers - 1)
+    # Two integers could as well be the first row of a table with two columns.
+    return dim <= numbers and (cell_kind(row[-1]) == "list" or (delimiter == " " and is_fraction(row[-1])))
 
 
-def _names(record: Record, below: Sequence[Record], cells: int, is_name: Callable[[str], bool]) -> bool:
+def _header(found: dict[int, Record], first: int, cells: int, valued: bool, mark: str, is_name: IsName) -> int | None:
+    """The line that names the columns, given the `first` that looks like a row."""
+    rows = [record for at, record in found.items() if at >= first][:_JUDGED_ROWS]
+    keyed = [at for at in islice(found, _JUDGED_ROWS) if any(map(is_name, filter(None, found[at])))]
+    # Names after a blank line show that what looked like a first row is a title.
+    for at in [*found][1:3] if _values(rows[0]) < 2 else ():
+        if at > first and at - 1 not in found and at in keyed and not _values(found[at]):
+            return at
+    if _names_by_number(rows[0], rows[1:], is_name) or (not valued and any(map(is_name, rows[0]))):
+        return first
+    fitting = [at for at in found if at < first and _names(found[at], rows, cells, is_name)]
+    fitting = [at for at in fitting if mark != " " or _is_no_title(found[at], is_name)]
+    return max([at for at in fitting if at in keyed] or fitting, default=None)
+
+
+def _names(record: Record, below: Sequence[Record], cells: int, is_name: IsName) -> bool:
     """Whether a record above the rows could name their columns."""
     if len(record) == 2 and not record[0]:  # A pandas Series.
         return True
@@ -181,23 +175,22 @@ def _names(record: Record, below: Sequence[Record], cells: int, is_name: Callabl
     return is_wide and not is_damaged_row and (not _values(record) or _names_by_number(record, below, is_name))
 
 
-def _is_no_title(record: Record, is_name: Callable[[str], bool]) -> bool:
+def _is_no_title(record: Record, is_name: IsName) -> bool:
     """Spaces part the words of a title too."""
     is_sentence = record[0].istitle() and record[-1].isalpha()
     has_name = any(map(is_name, record)) or any(map(VECTOR_NAME.fullmatch, record))
     return not is_sentence and (has_name or sum(name[-1:].isdigit() for name in record) > 1)
 
 
-def _names_by_number(record: Record, below: Sequence[Record], is_name: Callable[[str], bool]) -> bool:
+def _names_by_number(record: Record, below: Sequence[Record], is_name: IsName) -> bool:
     """Whether a record such as `id,0,1,2` is a header. Two signs must agree."""
     numbers = [cell for cell in record if cell_kind(cell) not in ("text", "other")]
     if not numbers or not all(map(INTEGER.fullmatch, numbers)) or len(set(numbers)) < len(numbers):
         return False
     named = is_name(record[0]) or is_key_name(record[0])
     counts = _counts_from(numbers, 0) or (_counts_from(numbers, 1) and (named or len(numbers) > 3))
-    under = [
-        [cell_kind(row[at]) for row in below if at < len(row)] for at, cell in enumerate(record) if cell in numbers
-    ]
+    places = [at for at, cell in enumerate(record) if INTEGER.fullmatch(cell)]
+    under = [[cell_kind(row[at]) for row in below if at < len(row)] for at in places]
     kinds = [kind for column in under[len(numbers) == len(record) :] for kind in column]
     is_unlike = kinds.count("integer") * 10 < len(kinds) or any(usual_kind(column) == "text" for column in under[:1])
     is_unlike = is_unlike or (counts and len(numbers) > 2 and "float" in kinds)

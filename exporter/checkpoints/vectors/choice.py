@@ -14,7 +14,6 @@ from kvexport.findings import Finding, note, to_paste
 from kvexport.rules import as_list, matches
 
 NO_KEY = "none"  # As --key-column.
-_OR_NO_KEY = f"--key-column {NO_KEY} if the rows go by their numbers"
 
 
 class Choice(NamedTuple):
@@ -92,19 +91,13 @@ def _find_key(columns: Sequence[Column], vector_is_known: bool) -> Column | None
     indexes = [column for column in scalars if _is_index(column)]
     rest = [c for c in _without(own, indexes) if not (c.is_numeric and c.is_called(COUNT_NAME))]
     vector_is_known = vector_is_known or len(scalars) < len(columns)
-    if vector_is_known or numbered:
-        fitting = [c for c in rest if c.kind == "text" or (c.kind == "integer" and c not in numbered)]
-    else:  # Integer columns may then be values too.
-        fitting = [
-            c for c in rest if c.kind == "text" or c in _leading(own) or (c.kind == "integer" and not c.position)
-        ]
+    has_run = vector_is_known or bool(numbered)
+    # Where nothing marks the vector, integer columns may be values too.
+    integers = set(rest) - numbered if has_run else {*_leading(own), *own[:1]}
+    fitting = [c for c in rest if c.kind == "text" or (c.kind == "integer" and c in integers)]
     for first in (c for c in rest[:1] if c.position == 0 and c.kind == "float" and c not in numbered):
-        if (
-            vector_is_known
-            or numbered
-            or (fitting and _is_written_apart(first, [c for c in rest[1:] if c.kind == "float"]))
-        ):  # Codes such as 250.1.
-            fitting.insert(0, first)
+        if has_run or (fitting and _is_written_apart(first, [c for c in rest[1:] if c.kind == "float"])):
+            fitting.insert(0, first)  # Codes such as 250.1.
     if indexes or len(fitting) > 1:  # A column of few different cells is no rival: it holds labels.
         fitting = [c for c in fitting if not c.position or not c.repeats or len(set(c.cells)) * 2 > len(c.cells)]
 
@@ -112,18 +105,16 @@ def _find_key(columns: Sequence[Column], vector_is_known: bool) -> Column | None
         key = _only(fitting, "keys", "--key-column")
         follows_values = key.is_numeric and any(c.kind in ("float", "list") for c in columns[: columns.index(key)])
         if indexes and (follows_values or indexes[-1].first_of_count != 0):
-            raise CheckpointError(
-                f"pandas' index or {quoted(key.name)} could hold the keys; pass {_as_key(indexes[-1])} for the index, "
-                f"or {_as_key(key)}"
-            )
+            _only([indexes[-1], key], "keys, as pandas' index holds ids or else old row numbers", "--key-column")
     elif outside := indexes[-1:] or _without(scalars, own):
         return _only(outside, "keys", "--key-column")
     elif rest and rest[0].position == 0 and (rest[0].kind == "integer" or (rest[0].is_numeric and rest[0].is_whole)):
         key = rest[0]
     else:
         return None
-    if key.is_numeric and not vector_is_known and (key.lettered or key in numbered or key.kind == "float"):
-        _require_unlike_values(key, _without(own, [key]), is_named=not key.lettered and key not in numbered)
+    is_unmarked = key.lettered or key in numbered or (key.kind == "float" and not numbered)
+    if key.is_numeric and is_unmarked and not vector_is_known and _is_like_values(key, _without(own, [key])):
+        raise CheckpointError(f"the first column could hold keys or values; {_ask(key)}")
     return key
 
 
@@ -138,36 +129,25 @@ def _leading(columns: Sequence[Column]) -> list[Column]:
     return [c for c in integers if c.is_whole and not c.repeats] * (sum(c.kind == "float" for c in columns) > 1)
 
 
-def _require_unlike_values(first: Column, others: Sequence[Column], *, is_named: bool) -> None:
-    """Nothing but its cells sets this column apart from the values."""
+def _is_like_values(first: Column, others: Sequence[Column]) -> bool:
     if first.kind == "float":
-        is_like = not first.is_whole or all(c.is_whole for c in others) or first.repeats or len(first.cells) < 2
-    else:
-        mostly_zero = len(first.cells) > 2 and first.cells.count("0") * 2 > len(first.cells)
-        is_like = mostly_zero or not first.is_whole or all(c.kind == "integer" and c.is_whole for c in others)
-    if is_like and not (is_named and not first.repeats and families(others)):
-        raise CheckpointError(
-            f"the first column could hold keys or values; pass {_as_key(first)} if it holds keys, or {_OR_NO_KEY}"
-        )
+        return not first.is_whole or all(c.is_whole for c in others) or first.repeats or len(first.cells) < 2
+    mostly_zero = len(first.cells) > 2 and first.cells.count("0") * 2 > len(first.cells)
+    return mostly_zero or not first.is_whole or all(c.kind == "integer" and c.is_whole for c in others)
 
 
 def _require_no_key(vector: Sequence[Column], unused: Sequence[Column]) -> None:
     """Before rows go by their numbers, no column may be left that could hold their ids."""
     whole = [c for c in vector if c.is_whole and not c.repeats and len(c.cells) not in (1, 2)]
     odd = [column for column in unused if column.is_numeric] or whole * (len(whole) < len(vector))
-    odd = odd or [first for first in vector[:1] if _is_written_apart(first, vector[1:])]
-    if odd:
-        raise CheckpointError(
-            f"{quoted(odd[0].name)} is unlike the values; pass {_as_key(odd[0])} if it holds keys, or {_OR_NO_KEY}"
-        )
+    if odd := odd or [first for first in vector[:1] if _is_written_apart(first, vector[1:])]:
+        raise CheckpointError(f"{quoted(odd[0].name)} is unlike the values; {_ask(odd[0])}")
 
 
 def _is_written_apart(first: Column, others: Sequence[Column]) -> bool:
     """As codes such as 250.1 are: far larger than the values, or with far fewer decimals."""
-    codes, values = (
-        [cell for column in columns for cell in column.cells[:20] if NUMBER.fullmatch(cell)]
-        for columns in ([first], others[:20])
-    )
+    codes = list(filter(NUMBER.fullmatch, first.cells[:20]))
+    values = [cell for column in others[:20] for cell in column.cells[:20] if NUMBER.fullmatch(cell)]
     if len(codes) < 2 or not values or first.repeats:
         return False
     is_larger = median(abs(float(code)) for code in codes) > 5 * max(abs(float(value)) for value in values)
@@ -223,8 +203,9 @@ def _only(fitting: Sequence[Column], what: str, flag: str) -> Column:
     return fitting[0]
 
 
-def _as_key(column: Column) -> str:
-    return to_paste("--key-column", column.name)
+def _ask(column: Column) -> str:
+    flag = to_paste("--key-column", column.name)
+    return f"pass {flag} if it holds keys, or --key-column {NO_KEY} if the rows go by their numbers"
 
 
 def _names(columns: Sequence[Column]) -> str:

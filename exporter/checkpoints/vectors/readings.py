@@ -55,49 +55,41 @@ class Reading:
     def flaws(self) -> Flaws:
         layout, miscut = self.layout, self._looks_miscut()
         header = None if miscut and self.delimiter not in DELIMITERS else layout.header  # Any title has spaces.
-        ends = [
-            key for key in self._keys if _LAST_VALUE.search(key.replace(" ", "_" if self.delimiter == " " else ":"))
-        ]
+        # Between spaces, a word with a number after it is a row too long, and is refused with its line.
+        keys = [key.replace(" ", "_" if self.delimiter == " " else ":") for key in self._keys]
+        ends = [key for key in keys if _LAST_VALUE.search(key)]
         holds_value = len(ends) * 2 > len(self.rows) and any(not re.search(r"\W0$", key) for key in ends)
         return Flaws(holds_value and len(header or ()) != layout.dialect.width, header is None, miscut)
 
     @property
     def holds_vectors(self) -> bool:
         """A log, a letter or a list of ids does not."""
-        layout = self.layout
+        layout, rows = self.layout, self.layout.rows[:_JUDGED_ROWS]
         if len(layout.columns) < 2:
-            return (
-                self.delimiter == "," and len(layout.rows) > 1 and all(BRACKETED.match(r[0]) for r in layout.rows[:2])
-            )
+            return self.delimiter == "," and len(rows) > 1 and all(BRACKETED.match(row[0]) for row in rows[:2])
         if self.delimiter == " " and not layout.promised_dim and all("\t" in line.strip() for line in layout.lines):
             return False
-        counts = [len(numbers_in(row[not is_fraction(row[0]) :])) for row in layout.rows[:_JUDGED_ROWS]]
         least = 1 if self.delimiter in DELIMITERS or layout.promised_dim else 2
-        has_list = layout.columns[0].kind == "list"
-        return has_list or (sum(count >= least for count in counts) * 2 > len(counts) > len(layout.titles) - 20)
+        full = sum(len(numbers_in(row[not is_fraction(row[0]) :])) >= least for row in rows)
+        return layout.columns[0].kind == "list" or full * 2 > len(rows) > len(layout.titles) - _JUDGED_ROWS
 
     @cached_property
     def _keys(self) -> list[str]:
         """The first cells, unless they are values or whole lists."""
-        cells = (
-            key
-            for key, _ in self.rows
-            if not NUMBER.fullmatch(key.replace(",", "." if self.delimiter in "\t;" else ","))
-        )
+        comma = "." if self.delimiter in "\t;" else ","
+        cells = (key for key, _ in self.rows if not NUMBER.fullmatch(key.replace(",", comma)))
         return [cell for cell in cells if not (BRACKETED.match(cell) and cell.endswith(("]", ")")))]
 
     def _looks_miscut(self) -> bool:
         layout, keys, columns = self.layout, self._keys, self.layout.columns
         others = [other for other in DELIMITERS if other != self.delimiter]
+        is_list_cut = any(a.kind == "list" and b.kind in ("float", "list") for a, b in pairwise(columns))
         if (
             any(len(_FRACTION.findall(title)) > 1 for title in layout.titles)
-            or not all(starmap(_is_whole_row, self.rows[:1]))
+            or not _is_whole_row(*self.rows[0])
             or (bool(keys) and any(all(other in key for key in keys) for other in others))
             or any(len(c.cells) > 1 and all(cell.endswith(_MARKS) for cell in c.cells) for c in columns[:-1])
-            or (
-                not layout.header
-                and any(a.kind == "list" and b.kind in ("float", "list") for a, b in pairwise(columns))
-            )
+            or (is_list_cut and not layout.header)
         ):
             return True
         if len(columns) != 2 or columns[-1].kind != "list":

@@ -71,7 +71,7 @@ def is_csv(text: TextFile) -> bool:
     return ".csv" in text.file.name.lower()
 
 
-def readings_of_lines(text: TextFile, selector: str | None, *, for_rows: bool) -> list[Reading]:
+def readings_of_lines(text: TextFile, selector: str | None, height: int | None) -> list[Reading]:
     """A matrix's rows tell which reading is right. Without them, every line that may not be an id makes another."""
     if selector == WHOLE_LINES:
         return [Lines(text, "all").reading(WHOLE_LINES)]
@@ -86,7 +86,7 @@ def readings_of_lines(text: TextFile, selector: str | None, *, for_rows: bool) -
 
     def below(above: int, advice: str = "", count: int | None = None) -> list[Reading]:
         sheets = [replace(plain, skip=plain.first[above - 1][0] if above else 0, rows=count)]
-        if for_rows and not is_csv(text):  # A blank line may be the empty id.
+        if height and not is_csv(text):  # A blank line may be the empty id.
             sheets = [replace(sheets[0], blanks="between"), *sheets * (len(filled) < len(text.sample))]
         return [sheet.reading(names[above], advice) for sheet in sheets]
 
@@ -99,14 +99,18 @@ def readings_of_lines(text: TextFile, selector: str | None, *, for_rows: bool) -
             f"{text.file}: lines such as {quoted(cells[1])} seem to hold more than an id. Part their fields with "
             f"tabs or, if each whole line is an id, add :{WHOLE_LINES} to the source"
         )
-    least, most = _lines_above(plain, cells, for_rows=for_rows)
+    least, most = _lines_above(plain, cells, for_rows=bool(height))
     advice = "If the first line is a header, pass FILE:COLUMN. "
     if least:
         advice = f"Its first line, {quoted(cells[0])}, was taken for a header; if it is an id, add :@1 to the source. "
     readings = [reading for above in range(least, most + 1) for reading in below(above, advice)]
-    if cells and re.fullmatch("[2-9]|[1-9][0-9]{1,10}", cells[0]):
-        readings += [one for one in below(1, advice, int(cells[0])) if for_rows or not one.extent.fault]
-    return readings
+    count = int(cells[0]) if cells and re.fullmatch("[1-9][0-9]{0,10}", cells[0]) else 0
+    is_near = count > 1 and (not height or abs(height - count) < _MOST_ABOVE)
+    advice = "Its first line was taken for their number; if it is an id, add :@1 to the source. "
+    counted = [one for one in below(1, advice, count) if not one.extent.fault] if is_near else []
+    # Among the numbers up to a few times their count, one that equals the count is no surprise.
+    stands_out = any(r.extent.survey.others or r.extent.survey.highest > 4 * count > 80 for r in counted)
+    return counted if height and stands_out else readings + counted
 
 
 def _lines_above(sheet: Lines, cells: Sequence[str], *, for_rows: bool) -> tuple[int, int]:
@@ -116,7 +120,8 @@ def _lines_above(sheet: Lines, cells: Sequence[str], *, for_rows: bool) -> tuple
     have_digits = len(rest) > 2 and all(map(_DIGIT.search, rest))
 
     def is_name(cell: str) -> bool:
-        return is_key_name(cell) or bool(_HEADER.fullmatch(cell)) or (csv and cell == "x")
+        is_known = is_key_name(cell) or bool(_HEADER.fullmatch(cell)) or (csv and cell == "x")
+        return is_known and not (len(rest) > 2 and all(map(is_key_name, rest)))
 
     def is_unlike(cell: str) -> bool:
         differs = cell_kind(cell) == "text" if are_numbers else have_digits and not _DIGIT.search(cell)

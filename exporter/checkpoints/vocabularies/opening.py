@@ -1,5 +1,6 @@
 """From a source of ids to its readings. `height` is that of their matrix; without one, only the ids are wanted."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -29,6 +30,7 @@ from kvexport.checkpoints.vocabularies.sources import IdFile, IdSource, Saved
 from kvexport.checkpoints.vocabularies.tokenizers import tokenizer_in, with_added_tokens
 from kvexport.errors import CheckpointError
 
+_JSON = re.compile(r'\s*(\{\s*"|\[\s*("|-?[0-9]+\s*,))')
 NOT_READ = (".pkl", ".pickle", ".model", ".xlsx")
 
 
@@ -64,7 +66,7 @@ def readings_of_file(source: IdFile, encoding: str | None, height: int | None) -
         raise CheckpointError(f"{file}: ids are not read from such files; save them as lines or as JSON")
     if not text.head and decompressed_head(file, 8).strip(b"\xef\xbb\xbf"):
         raise CheckpointError(f"{file} is not text; save the ids as lines or as JSON. {UNMARKED}")
-    is_json = ".json" in file.name.lower() or (text.looks_like_json and text.head.lstrip()[:2] in ('{"', '["'))
+    is_json = ".json" in file.name.lower() or _JSON.match(text.head)
     text = TextFile(file) if is_json else text
     if selector is None and height and (tokenizer := tokenizer_in(text)):
         readings = [tokenizer]
@@ -73,7 +75,7 @@ def readings_of_file(source: IdFile, encoding: str | None, height: int | None) -
     elif selector != WHOLE_LINES and (layout := _table_in(text, selector)):
         readings = readings_in(Delimited(text, layout), selector, height)
     else:
-        readings = readings_of_lines(text, selector, for_rows=height is not None)
+        readings = readings_of_lines(text, selector, height)
     return with_added_tokens(text, readings) if height else readings
 
 
@@ -131,6 +133,8 @@ def _table_in(text: TextFile, selector: str | None) -> Layout | None:
     delimiters = [d for d in (*DELIMITERS, " ") if any(d in line for line in text.sample[-SAMPLE_ROWS:])]
     layouts = filter(None, (find_layout(text.sample, delimiter, None, is_name) for delimiter in delimiters))
     layout = max(filter(is_table, layouts), key=rank, default=None)
+    if layout and layout.rows[:1] == [["0", "1"]] and any(c.cells[0] in c.cells[1:] for c in layout.columns):
+        return find_layout(text.sample, layout.dialect.delimiter, has_header=True)  # pandas' names for a pair.
     if layout and text.file.name.endswith(".vocab"):  # SentencePiece quotes nothing.
         return replace(layout, dialect=layout.dialect._replace(quotes=False))
     return layout

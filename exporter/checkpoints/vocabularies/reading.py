@@ -148,6 +148,7 @@ def settled(readings: Sequence[Reading], matrix: Tensor, first_row: int | None, 
     fitting = [reading for reading in readings if not reading.misfit(matrix)]
     if not fitting:
         raise CheckpointError(readings[0].misfit(matrix))
+    fitting = [reading for reading in fitting if not reading.ids.repeats] or fitting
     best = [reading for reading in fitting if reading.trust != "possible"] or fitting
     if not any(reading.rows for reading in best):  # A shuffled numbering speaks against the order, even if it misfits.
         best += [r for r in readings if r.rows and r.extent.span == r.extent.count and not r.extent.ascends]

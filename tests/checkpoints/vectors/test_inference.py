@@ -97,10 +97,10 @@ def test_pandas_index_against_another_column(tmp_path):
     path = saved(tmp_path, ",0,1,2,clicks\n" + lines("{},{},511", ",").replace("511", "77", 1))
     assert rows_of(path) == ROWS
     path.write_text(path.read_text().replace("clicks", "shop"))
-    assert_refused(path, "pass --key-column '' for the index")
+    assert_refused(path, "pandas' index.*pass --key-column '' or --key-column shop")
     assert rows_of(path, key_column="") == ROWS
     shuffled = saved(tmp_path, ",film,0,1,2\n" + lines("{},{}", ",", ["5,42", "0,3", "2,907"]))
-    assert_refused(shuffled, "for the index, or --key-column film")
+    assert_refused(shuffled, "pandas' index.*or --key-column film")
     assert rows_of(shuffled, key_column="film") == ROWS
 
 

@@ -135,7 +135,7 @@ def test_vectors_without_keys_are_a_matrix(tmp_path, columns, index):
 
 def test_an_index_and_a_count_are_not_guessed_between(tmp_path):
     path = write(tmp_path / "t.parquet", {"v": VECTORS, "shop": [511, 77], "__index_level_0__": [42, 3]})
-    assert_refused(path, "index or 'shop'")
+    assert_refused(path, "pandas' index.*--key-column shop")
     assert [key for key, _ in rows_of(path, key_column="__index_level_0__")] == [42, 3]
 
 
