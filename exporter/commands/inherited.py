@@ -38,7 +38,7 @@ def recorded(source: Source) -> dict[str, Any]:
     return options
 
 
-def inherited(given: ExportOptions, earlier: Mapping[str, Any], path: str, *, strict: bool = True) -> ExportOptions:
+def inherited(given: ExportOptions, earlier: Mapping[str, Any], path: str) -> ExportOptions:
     """Fills in the options that were not given, for the checkpoint at `path`."""
     options = given.inheriting(earlier)
     _require_usable("ini", options.ini)

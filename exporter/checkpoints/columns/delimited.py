@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from kvexport.checkpoints.columns.cells import DELIMITERS
 from kvexport.checkpoints.columns.compression import compression_of
 from kvexport.checkpoints.columns.layout import Layout
 from kvexport.checkpoints.columns.sheet import Block, Column, Sheet
-from kvexport.checkpoints.columns.text import BLOCK_CHARACTERS, TextFile, quoted
+from kvexport.checkpoints.columns.text import BLOCK_CHARACTERS, ENDS, TextFile, quoted
 from kvexport.checkpoints.files import Location
 from kvexport.errors import CheckpointError
 from kvexport.findings import Finding, hold, note
@@ -84,14 +84,11 @@ class Delimited(Sheet):
 
     def _parsed_ahead(self, keys: Sequence[Column], values: Sequence[Column]) -> Iterator[Future[Block]]:
         with self.text.open() as file, ThreadPoolExecutor(_THREADS) as pool:
-            waiting = deque[Future[Block]]()
-            numbered = islice(enumerate(self.text.lines(file), 1), len(self.layout.above), None)
-            rest = (line for _, line in numbered)
-            for first, line in numbered:
-                lines, size = [line], len(line)
-                while size < BLOCK_CHARACTERS and (more := next(rest, None)) is not None:
-                    lines.append(more)
-                    size += len(more) + 64
+            waiting, numbers = deque[Future[Block]](), count(len(list(islice(file, len(self.layout.above)))) + 1)
+            rest = (line for line, _ in zip(self.text.lines(file), numbers, strict=False))
+            longest = max(map(len, self.text.sample), default=0)
+            for lines in self.text.batches(file, BLOCK_CHARACTERS // (longest + 64) + 1):
+                first, *_ = islice(numbers, len(lines))
                 if self._is_closed(lines):
                     waiting.append(pool.submit(self._parse, lines, first, keys, values))
                 else:  # It may take more lines, so the next block waits for it.
@@ -107,7 +104,7 @@ class Delimited(Sheet):
             return False
         if not (quoting := [line for line in lines if '"' in line] * self.layout.dialect.quotes):
             return True
-        codes = np.frombuffer("\n".join(["", *quoting, ""]).encode(), np.uint8)
+        codes = np.frombuffer("".join(["\n", *quoting, "\n"]).encode(), np.uint8)
         quotes, edges = np.flatnonzero(codes == ord('"')), list(f'\n"{self.layout.dialect.delimiter}'.encode())
         beside = np.concatenate([codes[quotes[::2] - 1], codes[quotes[1::2] + 1]])
         return len(quotes) % 2 == 0 and bool(np.isin(beside, edges).all())
@@ -124,12 +121,12 @@ class Delimited(Sheet):
     def _regular(self, lines: list[str], keys: Sequence[Column], values: Sequence[Column]) -> list[Any]:
         delimiter, width, quotes, _ = self.layout.dialect
         if delimiter == " ":
-            lines = [line.rstrip(" ") for line in lines]
+            lines = [line.rstrip(" \n") + "\n" for line in lines]
         elif not values and keys[-1].position == 0 == len(keys) - 1 and not any('"' in line for line in lines):
-            lines, width = [line[: line.find(delimiter)] for line in lines], 1  # A scan of the keys needs no more.
+            lines, width = [line[: line.find(delimiter)] + "\n" for line in lines], 1  # Enough for a scan of the keys.
         types = {str(c.position): pa.float64() if c.is_numeric else pa.string() for c in values}
         types = {str(c.position): pa.string() for c in keys} | types
-        data, point = "\n".join(lines).encode(), "," if self.decimal_comma else "."
+        data, point = "".join(lines).encode(), "," if self.decimal_comma else "."
         table = pa_csv.read_csv(
             pa.py_buffer(data),
             pa_csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=[*map(str, range(width))]),
@@ -144,7 +141,7 @@ class Delimited(Sheet):
         dialect, needed = self.layout.dialect, (self.columns[-1].position or 0) + 1
         place, numbers, rows, number, gap = f"{self.origin}, line", [], [], first - 1, 0
         try:
-            for number, cells in dialect.records(lines, first, more):
+            for number, cells in dialect.records((line.rstrip(ENDS) for line in lines), first, more):
                 if not cells:
                     gap = gap or number
                     continue

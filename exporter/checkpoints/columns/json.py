@@ -110,10 +110,9 @@ def _records(text: TextFile, path: Path, node: _Outline, partners: Sequence[str]
     def items(path: Path, fast: bool) -> Iterator[tuple[Any, Any]]:
         with _document(text, lambda: f"{text.file}, record {number + 1}") as data:
             if node.is_object:
-                found = ijson.kvitems(data, ".".join(path), use_float=fast)
+                yield from ijson.kvitems(data, ".".join(path), use_float=fast)
             else:
-                found = enumerate(ijson.items(data, ".".join((*path, "item")), use_float=fast))
-            yield from found if fast else ((key, _with_floats(value)) for key, value in found)
+                yield from enumerate(ijson.items(data, ".".join((*path, "item")), use_float=fast))
 
     number = 0
     columns = [items(path, fast), *(items((*path[:-1], name), False) for name in partners)]
@@ -128,13 +127,6 @@ def _records(text: TextFile, path: Path, node: _Outline, partners: Sequence[str]
             yield number, {KEYS: key, **fields} if node.is_object else fields
         else:
             yield number, _member(key, value) if node.is_object else value
-
-
-def _with_floats(value: Any) -> Any:
-    """In place of Decimals."""
-    if value is None or isinstance(value, int | str):
-        return value
-    return orjson.loads(orjson.dumps(value, float))
 
 
 def _member(key: str, value: Any) -> dict[str, Any]:
@@ -158,7 +150,7 @@ def _is_lines(text: TextFile) -> bool:
 
 def _lines(text: TextFile) -> Numbered:
     with text.open() as file:
-        for number, line in enumerate(text.lines(file), 1):
+        for number, line in enumerate(text.lines(file, 16), 1):
             if line.strip():
                 try:
                     value = orjson.loads(line)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -10,24 +11,14 @@ import orjson
 import pyarrow as pa
 
 from kvexport.checkpoints.checkpoint import Tensor
-from kvexport.checkpoints.columns.sheet import (
-    KEYS,
-    MAX_COLUMNS,
-    VALUES,
-    Block,
-    Column,
-    Sheet,
-    batched,
-    cell_text,
-    letters,
-)
+from kvexport.checkpoints.columns.sheet import KEYS, VALUES, Block, Column, Sheet, batched, cell_text, letters
 from kvexport.checkpoints.columns.syntax import PLAIN_INTEGER, Kind, cell_kind, is_fraction, usual_kind
-from kvexport.checkpoints.columns.text import BLOCK_CHARACTERS, quoted
+from kvexport.checkpoints.columns.text import BLOCK_CHARACTERS, MAX_COLUMNS, quoted
 from kvexport.dtypes import name_of
 from kvexport.errors import CheckpointError, UnreachableError
 
 SAMPLE_RECORDS = 50
-_KINDS: dict[type, Kind] = {int: "integer", float: "float", str: "text", bytes: "text"}
+_KINDS: dict[type, Kind] = {int: "integer", float: "float", Decimal: "float", str: "text", bytes: "text"}
 
 Numbered = Iterator[tuple[int, Any]]
 
@@ -130,7 +121,7 @@ def is_vector(value: Any) -> bool:
         value = value[0]
     items = value[:8] if isinstance(value, list) else []
     # json.dump refuses NumPy's floats, so scripts often turn them into strings.
-    return any(type(item) in (int, float) or (isinstance(item, str) and is_fraction(item)) for item in items)
+    return any(type(item) in (int, float, Decimal) or (isinstance(item, str) and is_fraction(item)) for item in items)
 
 
 def _kind(value: Any) -> Kind:
@@ -145,5 +136,5 @@ def _dense(value: Any) -> Any:
 
 def _cell(value: Any) -> Any:
     if type(value) in _KINDS:
-        return value if isinstance(value, str | bytes) else repr(value)
-    return orjson.dumps(_dense(value), repr).decode().replace('"', "")
+        return value if isinstance(value, bytes) else str(value)
+    return orjson.dumps(_dense(value), str).decode().replace('"', "")

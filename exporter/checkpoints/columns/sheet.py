@@ -14,7 +14,6 @@ from kvexport.dtypes import DType
 from kvexport.findings import Finding
 
 SAMPLE_ROWS = 200
-MAX_COLUMNS = 1 << 17
 KEYS, VALUES = "@keys", "@values"  # The columns of a JSON object or a dict.
 
 # In order of preference.

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import islice
 from typing import TextIO
 
 from kvexport.checkpoints.columns.compression import decompressed_head, open_decompressed
@@ -14,9 +15,11 @@ from kvexport.checkpoints.files import Location
 from kvexport.errors import CheckpointError, OptionError
 
 MAX_LINE = 4 << 20  # Characters.
+MAX_COLUMNS = 1 << 17
 BLOCK_CHARACTERS = 4 << 20
 SAMPLE_LINES = 2000  # NumPy prints a row over hundreds of lines.
 SAMPLE_CHARACTERS = 256 << 10
+ENDS = "\n\x1a"  # DOS tools end a file with Ctrl-Z.
 UNMARKED = "If it is UTF-16 or UTF-32 text without a byte-order mark, pass --encoding, such as utf-16-le"
 CONTROL = re.compile(r"[\x00\x03-\x08\x0e-\x19]")  # Hive parts its cells with Ctrl-A, and a list with Ctrl-B.
 _MARKS = {  # UTF-32's marks begin like UTF-16's, so they come first.
@@ -57,12 +60,15 @@ class TextFile:
             except UnicodeError as error:
                 raise CheckpointError(f"{self.file}: {error}; pass --encoding {self.encoding}-le or -be") from error
 
-    def lines(self, text: TextIO) -> Iterator[str]:
-        """The rest of the open file's lines, without their ends."""
-        while line := text.readline(MAX_LINE):
-            if len(line) == MAX_LINE:
+    def batches(self, text: TextIO, count: int) -> Iterator[list[str]]:
+        """The rest of the open file's lines, with their ends."""
+        while lines := list(islice(iter(partial(text.readline, MAX_LINE), ""), count)):
+            if max(map(len, lines)) == MAX_LINE:
                 raise CheckpointError(f"{self.file} has a line of over {MAX_LINE:,} characters; write a row a line")
-            yield line.rstrip("\n\x1a")  # DOS tools end a file with Ctrl-Z.
+            yield lines
+
+    def lines(self, text: TextIO, ahead: int = 1) -> Iterator[str]:
+        return (line.rstrip(ENDS) for lines in self.batches(text, ahead) for line in lines)
 
     @cached_property
     def head(self) -> str:

@@ -171,7 +171,7 @@ def _find_vector(columns: Sequence[Column], key: Column | None) -> list[Column]:
 
 def _require_only_values(vector: Sequence[Column]) -> None:
     """Integers among fractions are as likely a count or a label, unless their name makes them one of a run."""
-    fractions = [column for column in vector if column.kind == "float" and not (column.cells and column.is_whole)]
+    fractions = [c for c in vector if c.is_numeric and not c.is_whole and (c.kind == "float" or c.dtype is None)]
 
     def is_odd(column: Column) -> bool:
         if column.dtype is not None:

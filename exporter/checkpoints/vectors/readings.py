@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 from kvexport.checkpoints.columns.cells import DELIMITERS
 from kvexport.checkpoints.columns.layout import Layout, find_layout
-from kvexport.checkpoints.columns.sheet import MAX_COLUMNS
 from kvexport.checkpoints.columns.syntax import BRACKETED, INTEGER, NUMBER, is_fraction, numbers_in
-from kvexport.checkpoints.columns.text import UNMARKED, TextFile, quoted
+from kvexport.checkpoints.columns.text import MAX_COLUMNS, UNMARKED, TextFile, quoted
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.errors import CheckpointError, OptionError
 from kvexport.findings import to_paste
@@ -26,7 +25,7 @@ _JSON_OBJECT = re.compile(r'\s*(?:\[\s*)?\{\s*"')
 # Such as the colon of `42:0.1 0.2`: punctuation that nothing but numbers follows.
 _MARK = re.compile(r"(->|[:=#$@^~&*>\x1f]{1,4}|\|{2,4}) *\"?[\[(]* *[+-]?\.?[0-9](?=[-+0-9.eE,;|: \t\])\"]*$)")
 _MARKS = (*DELIMITERS, ":", "=", "->", "$")
-_LAST_VALUE = re.compile(r"[^\w.+ -][+-]?(?:[0-9]*\.[0-9]+(?:e[+-]?[0-9]+)?|[0-9]e-[0-9]+|0)$", re.IGNORECASE)
+_LAST_VALUE = re.compile(r"[^\w.+ -][+-]?(?:[0-9]*\.[0-9]+(?:e[+-]?[0-9]+)?|[0-9]e-[0-9]+|0)$|:-[0-9]+$", re.IGNORECASE)
 _FRACTION = re.compile(r"[0-9]\.[0-9]")
 
 

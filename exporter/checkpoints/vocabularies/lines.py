@@ -47,7 +47,7 @@ class Lines(Sheet):
     def blocks(self, keys: Sequence[Column], values: Sequence[Column] = ()) -> Iterator[Block]:
         count = 0
         with self.text.open() as file:
-            for batch in batched(self._cells(self.text.lines(file)), BLOCK_LINES):
+            for batch in batched(self._cells(self.text.lines(file, 256)), BLOCK_LINES):
                 count, (numbers, cells) = count + len(batch), zip(*batch, strict=True)
                 yield Block([pa.array(cells, pa.string())], f"{self.origin}, line", numbers)
         if self.rows not in (None, count):

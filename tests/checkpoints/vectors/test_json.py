@@ -54,6 +54,10 @@ def test_two_arrays_are_two_tables(tmp_path, document):
     assert {name: list(table) for name, table in tables.items()} == {"users": [42, 3], "items": [7]}
 
 
+def test_a_document_may_have_keys_of_all_64_bits(tmp_path):
+    assert rows_of(saved(tmp_path, json.dumps([{"id": 2**64 - 1, "v": [0.5, 1e-05]}])))[0][0] == 2**64 - 1
+
+
 def test_one_line_is_one_row(tmp_path):
     assert rows_of(saved(tmp_path, as_lines(RECORDS[:1]))) == ROWS[:1]
 
