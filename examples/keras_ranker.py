@@ -44,10 +44,9 @@ def dense_weights(top):
 
 
 def train(model, random):
-    """One step, on made-up clicks. It gives the batch."""
+    """One step, on made-up clicks."""
     batch = {name: raw_id(random.integers(ROWS, size=128)) for name in FEATURES}
     model.train_on_batch(batch, (batch["f0"] % 2).astype("float32"))
-    return batch
 
 
 def export(model, store, step):
@@ -56,14 +55,20 @@ def export(model, store, step):
         store.export(Path(directory, "ranker.keras"), "ranker", run="run7", step=step)
 
 
-def publish(model, batch, stream, step):
+def tables_of(model):
+    return {f"{name}_table": model.get_layer(f"{name}_table").embeddings.numpy() for name in FEATURES}
+
+
+def publish(model, sent, stream, step):
+    """`sent` holds the tables as the store has them."""
+    tables = tables_of(model)
     with stream.together():
-        for name in FEATURES:
-            rows = np.unique(model.get_layer(f"{name}_id")(batch[name]))
-            vectors = keras.ops.take(model.get_layer(f"{name}_table").embeddings, rows, axis=0)
-            stream.add_rows(f"{name}_table", rows, keras.ops.convert_to_numpy(vectors), step=step)
+        for name, table in tables.items():
+            rows = np.flatnonzero((table != sent[name]).any(1))
+            stream.add_rows(name, rows, table[rows], step=step, by_row=True)
         for name, weight in dense_weights(model.get_layer("top")).items():
             stream.add(name, weight.numpy(), step=step)
+    sent.update(tables)
 
 
 @cache
@@ -90,7 +95,7 @@ def score(candidates):
 def main():
     keras.utils.set_random_seed(0)
     model, random = build_ranker(), np.random.default_rng(0)
-    model.compile(keras.optimizers.SGD(0.5), keras.losses.BinaryCrossentropy(from_logits=True))
+    model.compile(keras.optimizers.Adam(0.01), keras.losses.BinaryCrossentropy(from_logits=True))
     candidates = {name: raw_id(random.integers(ROWS, size=200)) for name in FEATURES}
 
     with kvexport.open_store() as store, ProcessPoolExecutor(1, get_context("spawn")) as scorer:
@@ -105,10 +110,11 @@ def main():
         export(model, store, step=20)
         compare("Exported", model(candidates))
 
-        scores_at = {}
+        scores_at, sent = {}, tables_of(model)
         with store.stream("ranker", run="run7") as stream:
             for step in range(21, 41):
-                publish(model, train(model, random), stream, step)
+                train(model, random)
+                publish(model, sent, stream, step)
                 if step % 10 == 0:
                     stream.flush()
                     scores_at[step] = model(candidates)

@@ -1,86 +1,159 @@
-"""What training has changed in a table since it was last asked: its rows, and which ids own them."""
+"""What the store lacks of a table in training."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from functools import lru_cache, partial
 
-import torch
-from torch import nn
-from torch.utils.hooks import RemovableHandle
+import numpy as np
 
-from kvexport.torch.torchrec import ZeroCollision
+from kvexport.dtypes import Array
+from kvexport.snapshots.snapshot import Snapshot
+from kvexport.torch.arrays import as_array
+from kvexport.torch.entries import takes_ids
+from kvexport.torch.gradients import TouchedRows
+from kvexport.torch.owners import NO_ROWS, Change, Owners
 from kvexport.torch.weights import Weight
 
-_SAMPLED_ROWS = 64
-_MCH_EMPTY, _MPZCH_EMPTY = 2**63 - 1, -1
+SWEPT_ROWS = 4096
+MAX_WHOLE_TABLE_BYTES = 64 << 20
+_BLOCK_BYTES = 4 << 20
 
 
-class Rows(NamedTuple):
-    numbers: torch.Tensor
-    values: torch.Tensor
+class TableChanges:
+    """It keeps a hash of each row as it was last handed over.
+
+    A step looks at the rows that it or the last one touched, and at the next few in turn. A **stray** is a row that
+    changed without a gradient or a new owner. One shows that there may be more, and then every row is looked at.
+    """
+
+    def __init__(self, weight: Weight, owners: Owners) -> None:
+        self._weight, self._owners, self._touched = weight, owners, TouchedRows(weight)
+        self._hashes = np.zeros(0, np.uint64)
+        self._last_touched, self._next_swept = NO_ROWS, 0
+        self._strays = 0  # Since the last look at every row began.
+        self._steps_with_strays = 0  # In a row, among those that looked at every row because of them.
+        self.is_all_seen = True  # The last look was at every row.
+
+    def against(self, snapshot: Snapshot, weight: Weight) -> Iterator[Change]:
+        """Give all that differs from a version."""
+        self._follow_replacement(weight)
+        rows, info = len(weight.tensor), self._owners.info
+        changes, renamed = self._owners.begin(rows, snapshot)
+        yield from changes
+        self._hashes, self._strays, self.is_all_seen = np.zeros(rows, np.uint64), 0, True
+        if not takes_ids(info) and (stored_rows := snapshot.tensors[info.name].shape[0]) != rows:
+            yield from self._grown(stored_rows)
+            return
+        old, new = [], []
+        for numbers in self._blocks(np.arange(rows)):
+            numbers = numbers[self._owners.are_served(numbers)]
+            values = self._values(numbers)
+            self._hashes[numbers] = _hashes(values)
+            differ, stored = self._owners.differ(numbers, values, snapshot)
+            old.append(_hashes(stored[differ]))
+            new.append(self._hashes[numbers[differ]])
+            differ |= np.isin(numbers, renamed)
+            yield from self._owners.add_rows(numbers[differ], values[differ])
+        self._check_numbering(old, new)
+
+    def since_last(self, weight: Weight, *, whole: bool, chase_strays: bool) -> Iterator[Change]:
+        """Give what has changed since the last call. With `whole`, every row is looked at."""
+        rows, before = len(weight.tensor), len(self._hashes)
+        is_new = self._follow_replacement(weight) or rows != before
+        touched, last = self._touched.take(), self._last_touched
+        self._last_touched = touched
+        if rows != before and not takes_ids(self._owners.info):
+            yield from self._grown(before)
+            return
+        if rows != before:
+            self._hashes = np.concatenate([self._hashes[:rows], np.zeros(max(0, rows - before), np.uint64)])
+        self.is_all_seen = whole or is_new or rows <= SWEPT_ROWS
+        if self.is_all_seen:
+            yield from self._look(np.arange(rows), touched)
+            self._strays = 0
+            return
+        swept = np.arange(self._next_swept, self._next_swept + SWEPT_ROWS) % rows
+        self._next_swept = int(swept[-1]) + 1
+        yield from self._look(np.unique(np.concatenate([touched, last, swept])), touched)
+        if chase_strays and (self._strays or self._steps_with_strays):
+            self._check_size()
+            yield from self._look(np.arange(rows), touched)
+            self._steps_with_strays = self._steps_with_strays + 1 if self._strays else 0
+            self._strays, self.is_all_seen = 0, True
+
+    def close(self) -> None:
+        self._touched.close()
+
+    def _look(self, looked_at: Array, touched: Array) -> Iterator[Change]:
+        changes, renamed = self._owners.follow(looked_at, len(self._hashes))
+        yield from changes
+        old, new = [], []
+        for numbers in self._blocks(np.union1d(looked_at, renamed) if len(renamed) else looked_at):
+            numbers = numbers[self._owners.are_served(numbers)]
+            values, before = self._values(numbers), self._hashes[numbers]
+            self._hashes[numbers] = now = _hashes(values)
+            has_moved, is_renamed = now != before, np.isin(numbers, renamed)
+            self._strays += int((has_moved & ~is_renamed & ~np.isin(numbers, touched)).sum())
+            old.append(before[has_moved])
+            new.append(now[has_moved])
+            yield from self._owners.add_rows(numbers[has_moved | is_renamed], values[has_moved | is_renamed])
+        self._check_numbering(old, new)
+
+    def _follow_replacement(self, weight: Weight) -> bool:
+        if weight.tensor is self._weight.tensor and weight.layers == self._weight.layers:
+            return False
+        self._touched.close()
+        self._weight, self._touched = weight, TouchedRows(weight)
+        return True
+
+    def _grown(self, stored_rows: int) -> Iterator[Change]:
+        """A matrix without ids grows by being written whole."""
+        if (rows := len(self._weight.tensor)) < stored_rows:
+            raise ValueError(f"{self._weight.name!r} has {rows} rows, but {stored_rows} in the store; export the model")
+        values = self._values(np.arange(rows))
+        self._hashes, self.is_all_seen = (
+            np.concatenate([_hashes(values[some]) for some in self._blocks(np.arange(rows))]),
+            True,
+        )
+        yield from (partial(self._owners.stream.add, name, values) for name in self._owners.names)
+
+    def _values(self, numbers: Array) -> Array:
+        return as_array(self._weight.tensor.detach()[numbers], self._owners.info.dtype)
+
+    def _blocks(self, numbers: Array) -> list[Array]:
+        return np.array_split(numbers, 1 + len(numbers) * self._weight.tensor[:1].nbytes // _BLOCK_BYTES)
+
+    def _check_numbering(self, old: list[Array], new: list[Array]) -> None:
+        """A row that holds just what another held was renumbered. Vectors that repeat, as zeros do, say nothing."""
+        if self._owners.has_fixed_ids and np.isin(_single(old), _single(new)).any():
+            raise ValueError(
+                f"rows of {self._weight.name!r} have changed places, so they no longer belong to the ids that the "
+                "store has for them; give the trainer's as ids=, with resync=True"
+            )
+
+    def _check_size(self) -> None:
+        if self._strays and self._steps_with_strays and self._weight.tensor.nbytes > MAX_WHOLE_TABLE_BYTES:
+            raise ValueError(
+                f"training keeps moving rows of {self._weight.name!r} that had no gradient, as Adam, momentum and "
+                f"weight decay do, and a table of over {MAX_WHOLE_TABLE_BYTES >> 20} MiB is too large to stream at "
+                "each step. Pass resync_every=N to send them every N steps, or give it plain SGD, Adagrad or SparseAdam"
+            )
 
 
-class TouchedRows:
-    """A row is touched if it had a gradient. Some others are watched, to catch an optimizer that moves them too."""
-
-    def __init__(self, weight: Weight) -> None:
-        self._table = table = weight.tensor
-        self._noted: list[torch.Tensor] = []
-        self._sample = torch.arange(0, len(table), max(1, len(table) // _SAMPLED_ROWS))
-        self._watched = [self._rows(self._sample)]
-        self.hooks: list[RemovableHandle] = [table.register_hook(self.note)] if table.requires_grad else []
-        for layer in weight.layers:
-            if layer.max_norm is not None:  # Then a forward pass alone changes rows.
-                self.hooks.append(layer.register_forward_pre_hook(self._note_input, with_kwargs=True))
-
-    def note(self, gradient: torch.Tensor | None) -> None:
-        if gradient is not None:
-            self._noted.append(gradient.coalesce().indices()[0] if gradient.is_sparse else _rows_with(gradient != 0))
-
-    def take(self) -> tuple[Rows, bool]:
-        """Give the touched rows, and whether another row was seen to move."""
-        numbers = torch.cat([self._sample[:0], *(some.cpu() for some in self._noted)]).unique()
-        strayed = any(self._strayed(rows, numbers) for rows in self._watched)
-        # Momentum moves the rows of the last batch, and weight decay moves any.
-        touched = self._rows(numbers)
-        self._noted, self._watched = [], [touched, self._rows(self._sample)]
-        return touched, strayed
-
-    def _rows(self, numbers: torch.Tensor) -> Rows:
-        return Rows(numbers, self._table.detach()[numbers].cpu())
-
-    def _strayed(self, before: Rows, touched: torch.Tensor) -> bool:
-        same = self._rows(before.numbers).values.isclose(before.values, 0, 0, equal_nan=True)
-        return not torch.isin(before.numbers[_rows_with(~same)], touched).all()
-
-    def _note_input(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        ids = (args[0] if args else kwargs["input"]).flatten()
-        self._noted.append(ids[(ids >= 0) & (ids < len(self._table))].long())
+def _hashes(values: Array) -> Array:
+    """Two rows that differ have the same one with a chance of 1 in 2**32 at worst."""
+    words = np.ascontiguousarray(values).view(f"u{min(values.itemsize, 4)}")
+    hashes: Array = words.astype(np.uint64) @ _factors(words.shape[1])
+    return hashes
 
 
-class Owners:
-    """The id that owns each row of a zero-collision table."""
-
-    def __init__(self, table: ZeroCollision) -> None:
-        self._table = table
-        self._owners, self._empty = self._read()
-
-    def take(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Give the ids that lost their rows, the ids that got one, and the rows of those."""
-        before, (self._owners, _) = self._owners, self._read()
-        rows = (before != self._owners).nonzero()[:, 0]
-        old, new = before[rows], self._owners[rows]
-        return old[old != self._empty].cpu(), new[new != self._empty].cpu(), rows[new != self._empty].cpu()
-
-    def _read(self) -> tuple[torch.Tensor, int]:
-        """The names are those that an export reads from a checkpoint."""
-        state = self._table.mapper.state_dict()
-        if (ids := state.get("_mch_sorted_raw_ids")) is not None:
-            return torch.empty_like(ids).scatter_(0, state["_mch_remapped_ids_mapping"], ids), _MCH_EMPTY
-        if (ids := state.get("_hash_zch_identities")) is not None:
-            return ids.flatten().clone(), _MPZCH_EMPTY
-        raise ValueError(f"the ids of {self._table.table!r} cannot be read from a {type(self._table.mapper).__name__}")
+@lru_cache
+def _factors(count: int) -> Array:
+    return np.random.default_rng(0).integers(1 << 64, size=count, dtype=np.uint64)
 
 
-def _rows_with(flags: torch.Tensor) -> torch.Tensor:
-    return flags.any(1).nonzero()[:, 0]
+def _single(blocks: list[Array]) -> Array:
+    hashes, counts = np.unique(np.concatenate(blocks), return_counts=True)
+    single: Array = hashes[(counts == 1) & (hashes != 0)]
+    return single

@@ -31,7 +31,9 @@ class Contents(Protocol):
     def tensors(self) -> Mapping[str, TensorInfo]: ...
 
 
-def locate(weights: Sequence[Weight], contents: Contents, prefix: str | None) -> dict[Weight, list[TensorInfo]]:
+def locate(
+    weights: Sequence[Weight], contents: Contents, prefix: str | None, *, tables_grow: bool = False
+) -> dict[Weight, list[TensorInfo]]:
     """Find each weight's entries, those with ids first, or name the weights that are missing or do not fit."""
     where = f"version {contents.version} of {contents.model!r}"
     key_maps = {info.matrix: replace(info, name=info.matrix) for info in contents.tables.values() if info.matrix}
@@ -43,7 +45,9 @@ def locate(weights: Sequence[Weight], contents: Contents, prefix: str | None) ->
     }
     if missing := [weight.name for weight, found in located.items() if not found]:
         raise NotFoundError(f"{where} lacks {listed(missing)}; export the whole state_dict of this model", "tensor")
-    if misfits := [misfit for weight, found in located.items() if (misfit := _misfit(weight, found[0], contents))]:
+    if misfits := [
+        misfit for weight, found in located.items() if (misfit := _misfit(weight, found[0], contents, tables_grow))
+    ]:
         raise ValueError(f"{where} does not fit the model: {'; '.join(misfits[:_NAMES_SHOWN])}")
     return located
 
@@ -87,14 +91,16 @@ def _matched(weights: Sequence[Weight], stored: Mapping[str, str]) -> dict[str, 
     return {name: theirs[name] for name in ours if name in theirs and back[theirs[name]] == name}
 
 
-def _misfit(weight: Weight, info: TensorInfo, contents: Contents) -> str | None:
+def _misfit(weight: Weight, info: TensorInfo, contents: Contents, tables_grow: bool) -> str | None:
     if weight.zero_collision and not takes_ids(info):
         return f"the zero-collision table {info.name!r} has no ids, so export the whole state_dict"
-    if not weight.is_table and takes_ids(info):
+    if not (weight.is_table or tables_grow) and takes_ids(info):
         if info.name not in contents.tensors:
             return f"{info.name!r} is used whole, but is stored by key and not as a matrix"
+        if isinstance(info, TableInfo) and info.added_ids:
+            return f"{info.name!r} is used whole, but {info.added_ids} streamed ids have no row in it until an export"
         info = contents.tensors[info.name]
-    shape, axes = tuple(weight.tensor.shape), slice(1 if takes_ids(info) else 0, None)
+    shape, axes = tuple(weight.tensor.shape), slice(int(takes_ids(info) or (tables_grow and weight.is_table)), None)
     if info.shape[axes] != shape[axes]:
         return f"{info.name!r} has the shape {list(info.shape)}, not {list(shape)}"
     if is_float(dtype_named(info.dtype)) != weight.tensor.is_floating_point() or info.dtype == "string":

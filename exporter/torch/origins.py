@@ -15,6 +15,7 @@ COUNTED = -1  # The origin of a position that the model itself counted out.
 aten = torch.ops.aten
 _COUNTS = {aten.arange, aten.argmax, aten.argmin, aten.topk, aten.multinomial}
 _COPIES = {aten.to, aten._to_copy, aten.clone, aten.copy_}
+_PICKS = {aten.sort, aten._unique2, aten.unique_consecutive}
 _MOVES = {
     *(aten.cat, aten.stack, aten.repeat, aten.flip, aten.roll, aten.constant_pad_nd, aten._unsafe_view),
     *(aten.index, aten.index_select, aten.gather, aten.masked_select),
@@ -36,7 +37,9 @@ class Origins:
     def follow(self, operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         """A view needs nothing, as it shares its storage."""
         kind = operation.overloadpacket
-        result = result[1] if kind is aten.topk else result
+        if kind is aten.sort:
+            self._set(result[1], np.array(COUNTED))
+        result = result[1] if kind is aten.topk else result[0] if kind in _PICKS else result
         is_copy = kind in _COPIES and is_integers(args[kind is aten.copy_]) and address(result)
         if not (is_integers(result) or is_copy) or not result.numel():
             return
@@ -44,6 +47,9 @@ class Origins:
             self._set(result, np.array(COUNTED))
         elif kind in _COPIES:
             self._set(result, self.of(args[kind is aten.copy_]))
+        elif kind in _PICKS:
+            values, firsts = np.unique(args[0].numpy(force=True), return_index=True)
+            self._set(result, self.of(args[0]).ravel()[firsts[np.searchsorted(values, result.numpy(force=True))]])
         elif kind in _MOVES:
             moved = [torch.from_numpy(self.of(one)).to(result.device) for one in tensors_in(args[:1])]
             first = moved if isinstance(args[0], list | tuple) else moved[0]

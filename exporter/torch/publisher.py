@@ -2,74 +2,75 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from kvexport.errors import NotFoundError
-from kvexport.snapshots.info import TableInfo, TensorInfo
 from kvexport.snapshots.snapshot import Snapshot
-from kvexport.torch.arrays import as_array
-from kvexport.torch.changes import Owners, TouchedRows
-from kvexport.torch.entries import locate
-from kvexport.torch.weights import Weight, weights_of
+from kvexport.torch.arrays import as_array, is_stored_as
+from kvexport.torch.changes import TableChanges
+from kvexport.torch.entries import listed, locate, takes_ids
+from kvexport.torch.owners import Change, IdsOfRows, ManagedIds, Owners, TrainersIds
+from kvexport.torch.weights import Weight, by_table, weights_of
 
 if TYPE_CHECKING:
     from kvexport.streams.stream import Stream
 
-MAX_WHOLE_TABLE_BYTES = 64 << 20
-
-Change = Callable[..., None]  # A call on the stream, which lacks only its step.
-
-_STRAYED = (
-    "training also moves rows of {names} that had no gradient, as Adam, momentum and weight decay do. {outcome}. "
-    "To stream only what changes, give tables plain SGD, Adagrad or SparseAdam, without weight decay"
-)
+_SHARDING_PACKAGES = ("torch.distributed.fsdp", "torchrec.distributed")
 
 
 class Publisher:
-    """Make it while the model is as it was exported, and call `step` after each step of the optimizer.
+    """Call `step` after each step of the optimizer.
 
-    Dense weights go at every `dense_every`th call. `prefix` is what the checkpoint put before the weights' names.
+    `ids` has, by table, a function from row numbers to their ids now, with None for a free row. A model that differs
+    from the store is refused, unless `resync` is to make the store equal to it; `resync_every` repeats that. Dense
+    weights go at every `dense_every`th call. `prefix` is what the checkpoint put before the weights' names.
     """
 
-    def __init__(self, model: nn.Module, stream: Stream, *, dense_every: int = 1, prefix: str | None = None) -> None:
-        if dense_every < 1:
-            raise ValueError(f"dense_every must be 1 or more, not {dense_every}")
-        for name, value in model.state_dict().items():
-            if hasattr(value, "local_shards") or hasattr(value, "to_local") or getattr(value, "is_meta", False):
-                raise ValueError(f"{name!r} is sharded or has no values; a Publisher needs the whole model")
-        weights, snapshot = weights_of(model), stream.snapshot
+    def __init__(
+        self,
+        model: nn.Module,
+        stream: Stream,
+        *,
+        ids: Mapping[str, IdsOfRows] | None = None,
+        resync: bool = False,
+        resync_every: int | None = None,
+        dense_every: int = 1,
+        prefix: str | None = None,
+    ) -> None:
+        if dense_every < 1 or (resync_every is not None and resync_every < 1):
+            raise ValueError("dense_every and resync_every must be 1 or more")
+        if not all(map(callable, (ids or {}).values())):
+            raise TypeError("ids needs a function for each table, which gives the ids of an array of row numbers")
+        weights, snapshot = _whole_weights(model), stream.snapshot
         if not snapshot.version:
             raise NotFoundError(f"{snapshot.model!r} has no live version; export the model, and then stream", "version")
-        self._model, self._stream, self._dense_every = model, stream, dense_every
-        self._entries = locate(weights, snapshot, prefix)
-        _check_start(self._entries, snapshot)
-        self._owners = {
-            next(
-                t.name
-                for t in snapshot.tables.values()
-                if t.matrix == self._entries[weight][0].name and t.name in snapshot.key_maps()
-            ): Owners(weight.zero_collision)
-            for weight in weights
-            if weight.zero_collision
-        }
-        self._touched = {weight: TouchedRows(weight) for weight in weights if weight.is_table}
-        self._strayed: set[Weight] = set()
-        self._sent: dict[Weight, torch.Tensor] = {}
+        self._model, self._stream, self._dense_every, self._resync_every = model, stream, dense_every, resync_every
+        entries = locate(weights, snapshot, prefix, tables_grow=True)
+        tables = [weight for weight, infos in entries.items() if weight.is_table or takes_ids(infos[0])]
+        self._dense = {weight.name: infos for weight, infos in entries.items() if weight not in tables}
+        self._sent: dict[str, torch.Tensor] = {}
         self._unsent: list[Change] = []
         self._steps = 0
-        self._unfinished_step: int | None = None  # The last step, if its dense weights or changes have not gone.
-        hooks = [hook for touched in self._touched.values() for hook in touched.hooks]
-        hooks.append(register_optimizer_step_pre_hook(partial(_note_gradients, self._touched)))
-        self._unhook = weakref.finalize(self, _remove, hooks)
+        self._unfinished_step: int | None = None  # The last step, if some of it may not have gone.
+        self._tables: dict[str, TableChanges] = {}
+        self._unhook = weakref.finalize(self, _close, self._tables.values())
+        try:
+            given = by_table(tables, "ids", ids or {})
+            for weight in tables:
+                own = ManagedIds if weight.zero_collision else Owners
+                owners = partial(TrainersIds, ids_of_rows=given[weight]) if weight in given else own
+                self._tables[weight.name] = TableChanges(weight, owners(stream, weight, entries[weight]))
+            self._begin(snapshot, resync)
+        except BaseException:
+            self._unhook()
+            raise
 
     def __enter__(self) -> Publisher:
         return self
@@ -79,96 +80,98 @@ class Publisher:
             self.close()
         self._unhook()
 
-    def step(self, step: int, *, dense: bool = False) -> None:
-        """All that one call hands over lands in one version. With `dense`, the dense weights go now.
+    def step(self, step: int, *, dense: bool = False, resync: bool = False) -> None:
+        """All that one call hands over lands in one version. With `dense` or `resync`, that is due now.
 
         If the stream raises an error, the next call hands this one's changes over again.
         """
         if not self._unhook.alive:
-            raise ValueError("this Publisher is closed or has failed; export the model, and make a new one")
-        self._steps += 1
-        dense, self._unfinished_step = dense or self._steps % self._dense_every == 0, int(step)
+            raise ValueError("this Publisher is closed or has failed; make a new one with resync=True")
+        self._steps, self._unfinished_step = self._steps + 1, int(step)
+        dense = dense or self._steps % self._dense_every == 0
+        if resync or (self._resync_every and self._steps % self._resync_every == 0):
+            self._stream.flush()
+            self._unsent = []
+            self._hand_over(self._differences(self._stream.snapshot), int(step), dense=True)
+        else:
+            self._hand_over(self._changes(dense=dense, whole=False), int(step), dense=dense)
+
+    def close(self) -> None:
+        """Hand over all that the last step left. The stream stays open."""
+        if self._unhook.alive and self._unfinished_step is not None:
+            self._hand_over(self._changes(dense=True, whole=True), self._unfinished_step, dense=True)
+        self._unhook()
+
+    def _begin(self, snapshot: Snapshot, resync: bool) -> None:
+        if resync:
+            with self._stream.restart():
+                for change in self._differences(snapshot):
+                    change()
+        elif first := next(self._differences(snapshot), None):
+            raise ValueError(
+                f"{first.args[0]!r} is not as in version {snapshot.version} of {snapshot.model!r}, so streaming would "
+                "mix two models. If the store should become this one, as after a restart, pass resync=True"
+            )
+
+    def _hand_over(self, changes: Iterable[Change], step: int, *, dense: bool) -> None:
         try:
-            self._unsent += [*self._id_changes(), *self._row_changes(dense), *(self._dense_changes() if dense else ())]
+            self._unsent += changes
         except BaseException:
             self._unhook()  # Some changes are lost, so later steps would leave rows behind.
             raise
         with self._stream.together():
             for change in self._unsent:
-                change(step=int(step))
-        self._unsent, self._unfinished_step = [], None if dense else int(step)
+                change(step=step)
+        self._unsent = []
+        if dense and all(table.is_all_seen for table in self._tables.values()):
+            self._unfinished_step = None
 
-    def close(self) -> None:
-        """Hand over the dense weights if the last step did not. The stream stays open."""
-        if self._unhook.alive and self._unfinished_step is not None:
-            self.step(self._unfinished_step, dense=True)
-        self._unhook()
+    def _differences(self, snapshot: Snapshot) -> Iterator[Change]:
+        weights = self._weights()
+        for name, (info, *_) in self._dense.items():
+            ours, stored = as_array(weights[name].tensor, info.dtype), snapshot.tensor(info.name)
+            self._sent[name] = weights[name].tensor.detach().clone()
+            if ours.shape != stored.shape or not is_stored_as(*np.atleast_1d(ours, stored), info).all():
+                yield from self._add(name)
+        for name, table in self._tables.items():
+            yield from table.against(snapshot, weights[name])
 
-    def _id_changes(self) -> Iterator[Change]:
-        for name, owners in self._owners.items():
-            evicted, admitted, numbers = owners.take()
-            if len(evicted):
-                yield partial(self._stream.delete_rows, name, evicted.numpy())
-            if len(admitted):
-                yield partial(self._stream.add_keys, name, admitted.numpy(), numbers.numpy())
+    def _changes(self, *, dense: bool, whole: bool) -> Iterator[Change]:
+        weights = self._weights()
+        for name, table in self._tables.items():
+            yield from table.since_last(weights[name], whole=whole, chase_strays=dense and not self._resync_every)
+        for name in self._dense if dense else ():
+            if not (values := weights[name].tensor.detach()).equal(self._sent[name]):
+                self._sent[name] = values.clone()
+                yield from self._add(name)
 
-    def _row_changes(self, dense: bool) -> Iterator[Change]:
-        taken = {weight: touched.take() for weight, touched in self._touched.items()}
-        self._report([weight for weight, (_, strayed) in taken.items() if strayed and weight not in self._strayed])
-        for weight, ((numbers, values), _) in taken.items():
-            if dense and weight in self._strayed:
-                numbers, values = torch.arange(len(weight.tensor)), weight.tensor
-            for info in self._entries[weight] if len(numbers) else ():
-                is_mapped = isinstance(info, TableInfo) and info.matrix is not None
-                rows = as_array(values, info.dtype)
-                yield partial(self._stream.add_rows, info.name, numbers.numpy(), rows, by_row=is_mapped)
+    def _add(self, name: str) -> list[Change]:
+        return [partial(self._stream.add, one.name, as_array(self._sent[name], one.dtype)) for one in self._dense[name]]
 
-    def _dense_changes(self) -> Iterator[Change]:
-        """The weights are found anew by name, since a module may replace a buffer instead of changing it."""
-        state = self._model.state_dict(keep_vars=True)
-        for weight, infos in self._entries.items():
-            values = state.get(weight.names[0], weight.tensor).detach()
-            if not (weight.is_table or (weight in self._sent and values.equal(self._sent[weight]))):
-                self._sent[weight] = values = values.clone()
-                yield from (partial(self._stream.add, info.name, as_array(values, info.dtype)) for info in infos)
-
-    def _report(self, strayed: list[Weight]) -> None:
-        if large := [weight for weight in strayed if weight.tensor.nbytes > MAX_WHOLE_TABLE_BYTES]:
-            outcome = f"A table of over {MAX_WHOLE_TABLE_BYTES >> 20} MiB is too large to stream whole"
-            raise ValueError(_STRAYED.format(names=_names(large), outcome=outcome))
-        if strayed:
-            self._strayed.update(strayed)
-            outcome = "From now on all their rows go with the dense weights"
-            warnings.warn(_STRAYED.format(names=_names(strayed), outcome=outcome), RuntimeWarning, stacklevel=4)
+    def _weights(self) -> dict[str, Weight]:
+        """They are found anew each time, since training may replace a buffer or a table instead of changing it."""
+        weights = {weight.name: weight for weight in weights_of(self._model)}
+        if others := sorted(weights.keys() ^ {*self._tables, *self._dense}):
+            raise ValueError(f"the model has gained or lost {listed(others)}; export it, and make a new Publisher")
+        return weights
 
 
-def _check_start(entries: Mapping[Weight, list[TensorInfo]], snapshot: Snapshot) -> None:
-    """If training has gone on since the export, nearly any trained weight shows it, so the smallest is compared."""
-    exact = [
-        (weight.tensor, info)
-        for weight, (info, *_) in entries.items()
-        if weight.tensor.requires_grad and not weight.is_table and info.stored_dtype == info.dtype
-    ]
-    for tensor, info in sorted(exact, key=lambda pair: pair[1].nbytes)[:1]:
-        if as_array(tensor, info.dtype).tobytes() != snapshot.tensor(info.name).tobytes():
-            warnings.warn(
-                f"{info.name!r} is not as in version {snapshot.version}, so rows may differ too, and those will not "
-                "be sent; export the model as it is now, and then make the Publisher",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+def _whole_weights(model: nn.Module) -> list[Weight]:
+    """The modules are looked at first, since the state_dict of a sharded one waits for the other ranks."""
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    parts = sorted(kind.__name__ for kind in kinds if kind.__module__.startswith(_SHARDING_PACKAGES))
+    weights = [] if parts else weights_of(model)
+    for weight in weights:
+        if hasattr(weight.tensor, "local_shards") or hasattr(weight.tensor, "to_local") or weight.tensor.is_meta:
+            parts.append(weight.name)
+    if parts:
+        raise ValueError(
+            f"{parts[0]!r} is sharded or has no values, and a Publisher needs the whole model. "
+            "Export its checkpoints, or give each rank's rows to stream.add_rows"
+        )
+    return weights
 
 
-def _note_gradients(touched: Mapping[Weight, TouchedRows], *_: Any) -> None:
-    """The optimizer may see more than the last backward pass gave: earlier ones' rows, or those of other ranks."""
-    for weight, rows in touched.items():
-        rows.note(weight.tensor.grad)
-
-
-def _remove(hooks: Iterable[RemovableHandle]) -> None:
-    for hook in hooks:
-        hook.remove()
-
-
-def _names(weights: Iterable[Weight]) -> str:
-    return ", ".join(repr(weight.names[0]) for weight in weights)
+def _close(tables: Iterable[TableChanges]) -> None:
+    for table in tables:
+        table.close()

@@ -49,11 +49,11 @@ def attach(
     if any(choice not in get_args(OnMissing) for choice in choices) or not interval > 0:
         raise ValueError(f"missing must be one of {', '.join(get_args(OnMissing))}, and interval must be above 0")
     template = Template(model, load, torch.device(device))
-    weights = template.weights
+    weights, tables = template.weights, template.tables
     options = TableOptions(
         torch.device(device),
-        dict.fromkeys(weights, missing) if isinstance(missing, str) else by_table(weights, "missing", missing or {}),
-        by_table(weights, "padding", padding or {}),
+        dict.fromkeys(weights, missing) if isinstance(missing, str) else by_table(tables, "missing", missing or {}),
+        by_table(tables, "padding", padding or {}),
     )
     if unpadded := [weight.name for weight in options.padding if weight.padding_row is None]:
         raise ValueError(f"padding names {unpadded[0]!r}, whose layer has no padding_idx")

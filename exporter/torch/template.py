@@ -40,7 +40,8 @@ class Template:
             deepcopy(model, self._shared | {key: one for key, (_, one) in tensors.items()})
         ).eval()
         self.weights = weights_of(self._model)
-        for weight in by_table(self.weights, "load", dict.fromkeys([load] if isinstance(load, str) else load)):
+        self.tables = [weight for weight in self.weights if weight.layers]
+        for weight in by_table(self.tables, "load", dict.fromkeys([load] if isinstance(load, str) else load)):
             weight.is_table = False
         self._prepare_torchrec()
 

@@ -10,6 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from kvexport.dtypes import Array
+
+_MCH_EMPTY, _MPZCH_EMPTY = 2**63 - 1, -1
+
 
 class ZeroCollision(NamedTuple):
     """A table whose rows a managed-collision module deals out to raw ids."""
@@ -22,6 +26,16 @@ class ZeroCollision(NamedTuple):
         """The saved ids are those that come out of the module's `input_hash_func`."""
         jagged = sys.modules["torchrec"].JaggedTensor(ids, lengths=torch.tensor([len(ids)]))
         return self.mapper.preprocess({self.table: jagged})[self.table].values()
+
+    def ids_of_rows(self) -> tuple[Array, int]:
+        """Give each row's id, and the one that marks a free row. The names are those that an export reads."""
+        state = self.mapper.state_dict()
+        if (ids := state.get("_mch_sorted_raw_ids")) is not None:
+            by_row = torch.empty_like(ids).scatter_(0, state["_mch_remapped_ids_mapping"], ids)
+            return by_row.numpy(force=True), _MCH_EMPTY
+        if (ids := state.get("_hash_zch_identities")) is not None:
+            return ids.flatten().numpy(force=True).copy(), _MPZCH_EMPTY
+        raise ValueError(f"the ids of {self.table!r} cannot be read from a {type(self.mapper).__name__}")
 
 
 class RawIds(nn.Module):  # type: ignore[misc]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,9 +58,12 @@ class Proofs:
 class Watch(TorchDispatchMode):  # type: ignore[misc]
     """One pass. `template` names the template's tensors by address, and `loaded` the loaded matrices that have ids."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, template: Mapping[int, str], loaded: Mapping[int, str]) -> None:
         super().__init__()
-        self._template, self._loaded, self._origins = template, loaded, Origins()
+        self._template, self._loaded, self._origins = template, dict(loaded), Origins()
+        self._kept: list[torch.Tensor] = []  # So that their addresses stay theirs.
         self._fault: str | None = None
         self._ids: list[tuple[str, Array, int | None]] = []
         self._row_numbers: list[tuple[str, Array]] = []
@@ -87,13 +91,16 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
                     "model still reaches it, as through a compiled method, a closure, a global or a fused collection; "
                     "attach the plain model, with torch.compile only around whole modules"
                 )
+        if not hasattr(operation, "overloadpacket"):  # Such as torch.cond, which takes functions.
+            return operation(*(partial(self._inside, one) if callable(one) else one for one in args), **kwargs)
         if any(map(is_integers, tensors)):
-            with self:  # Under inference_mode, composite operations arrive whole.
-                if (result := operation.decompose(*args, **kwargs)) is not NotImplemented:
-                    return result
+            # Under inference_mode, composite operations arrive whole.
+            if (result := self._inside(operation.decompose, *args, **kwargs)) is not NotImplemented:
+                return result
             self._note_integers(operation.overloadpacket, args)
         result = operation(*args, **kwargs)
         self._origins.follow(operation, args, kwargs, result)
+        self._follow_loaded(tensors, result)
         return result
 
     def judge(self) -> None:
@@ -116,6 +123,17 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
                     f"the pass compares the ids of {table!r} with {former_padding}, which no longer pads them; "
                     "make its mask from the id that you gave as padding"
                 )
+
+    def _inside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return function(*args, **kwargs)
+
+    def _follow_loaded(self, operands: Sequence[torch.Tensor], result: Any) -> None:
+        """What is computed from a matrix with ids and has its shape, such as its normalised rows, has those ids too."""
+        for operand in (one for one in operands if address(one) in self._loaded):
+            for output in (one for one in tensors_in([result]) if one.shape == operand.shape and address(one)):
+                self._loaded[address(output)] = self._loaded[address(operand)]
+                self._kept.append(output)
 
     def _note_integers(self, kind: Any, args: Sequence[Any]) -> None:
         if kind in (aten.eq, aten.ne, aten.gt) and is_integers(args[0]) and isinstance(args[1], int):

@@ -62,15 +62,15 @@ def weights_of(model: nn.Module) -> list[Weight]:
     return list(weights.values())
 
 
-def by_table(weights: Sequence[Weight], option: str, given: Mapping[str, Value]) -> dict[Weight, Value]:
+def by_table(tables: Sequence[Weight], option: str, given: Mapping[str, Value]) -> dict[Weight, Value]:
     """An option names a table by its layer or weight. A name wins over a glob, and a long glob over a short."""
     values: dict[Weight, Value] = {}
     for pattern in sorted(given, key=lambda pattern: ("*" not in pattern, len(pattern))):
         globs = (unwrapped(pattern), unwrapped(f"{pattern}.weight"))
         chosen = [
             weight
-            for weight in weights
-            if weight.layers and any(fnmatchcase(unwrapped(name), glob) for name in weight.names for glob in globs)
+            for weight in tables
+            if any(fnmatchcase(unwrapped(name), glob) for name in weight.names for glob in globs)
         ]
         if not chosen:
             raise ValueError(f"{option} has {pattern!r}, which matches no embedding layer of the model")

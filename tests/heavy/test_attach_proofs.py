@@ -102,6 +102,15 @@ def test_each_kind_of_pass_is_watched(both):
         served.pinned().model.head(torch.ones(4))
 
 
+def test_the_branches_of_cond_are_watched(both):
+    def forward(self, ids):
+        return torch.cond(ids.sum() > 0, lambda rows: self.head(rows), lambda rows: rows[:, :1] * 2, (self.user(ids),))
+
+    models.assert_scores_equal(*both(scorer(forward)), torch.arange(3))
+    with pytest.raises(ValueError, match="of the model that was given"):
+        both(scorer(forward, change=compile_method))[0](torch.arange(3))
+
+
 def test_a_fused_collection_is_refused(both):
     from torchrec import EmbeddingBagConfig
     from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
@@ -226,6 +235,8 @@ MISUSES = {
     "two copies": lambda self, x: self.user(x.float()[:, 0].long()) + self.bias(x.int()[:, 0].contiguous()),
     "remainder": lambda self, x: self.user(x[:, 0]) + self.bias(x[:, 0] % 3),
     "joined": lambda self, x: self.user(x[:, [0]]).sum() + self.bias(torch.cat([x[:, 1], x[:, 0]])),
+    "unique": lambda self, x: self.user(x[:, 0].unique()).sum() + self.bias(x[:, 0].sort()[0]),
+    "masked": lambda self, x: self.user(x[:, 0]) + self.bias(x.masked_fill(x < 0, 0).T.flatten()[:2]),
     "one hot": lambda self, x: self.user(x[:, 0]).sum() + nn.functional.one_hot(x[:, 0], 10),
 }
 
@@ -261,11 +272,22 @@ def test_positions_are_not_taken_for_ids(both):
 def test_a_loaded_table_still_takes_ids(both):
     served, model = both(scorer(lambda self, ids: self.user(ids) @ self.user.weight.T), IDS, load=["user"])
     assert served(torch.tensor([505, 77])).equal(model(torch.tensor([5, 1])))
-    served, _ = both(scorer(lambda self, ids: self.user.weight.index_select(0, ids)), IDS, load=["user"])
-    with pytest.raises(ValueError, match="picks its rows by number"):
-        served(torch.tensor([5]))
+    for pick in (
+        lambda self, ids: self.user.weight.index_select(0, ids),
+        lambda self, ids: (2 * self.user.weight)[ids],
+    ):
+        with pytest.raises(ValueError, match="picks its rows by number"):
+            both(scorer(pick), IDS, load=["user"])[0](torch.tensor([5]))
     served, model = both(scorer(plain), {f"token {row}": row for row in range(10)}, load=["user"])
     models.assert_scores_equal(served, model, torch.arange(10))
+
+
+def test_a_loaded_table_must_have_every_id(both, lmdb):
+    served, _ = both(scorer(plain), IDS, load=["user"])
+    with lmdb.stream("m") as stream:
+        stream.add_rows("user.weight", [77], [[1, 2, 3, 4]])
+    with pytest.raises(ValueError, match="1 streamed ids have no row in it"):
+        served.refresh()
 
 
 def test_missing_differs_by_table_and_is_counted(both):

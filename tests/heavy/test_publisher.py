@@ -1,30 +1,33 @@
 """`Publisher`: after a flush, an attached model scores as the one in training."""
 
+import copy
 import os
+import random
 import subprocess
 import sys
-import warnings
 from contextlib import ExitStack
 from functools import partial
 
+import numpy as np
 import pytest
 
 import kvexport
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
 NEVER = 3600
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # The ranks meet through a file, since PyTorch's TCP rendezvous listens on every interface.
 RANK = """
 import sys, torch, kvexport.torch
 rank, url, directory = int(sys.argv[1]), *sys.argv[2:]
 torch.distributed.init_process_group("gloo", f"file://{directory}/meet", rank=rank, world_size=2)
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding(1000, 1))
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding(10_000, 1))
 if rank == 0:
     torch.save(model.state_dict(), f"{directory}/model.pt")
     kvexport.export(f"{directory}/model.pt", store=url, model="m", run="r", step=0)
     stream = kvexport.open_store(url).stream("m", run="r")
     publisher = kvexport.torch.Publisher(model, stream)
-model(torch.tensor([1 + rank])).sum().backward()
+model(torch.tensor([9001 + rank])).sum().backward()
 torch.optim.SGD(model.parameters(), 1).step()
 if rank == 0:
     publisher.step(1)
@@ -51,6 +54,7 @@ class Training:
         self.model, self.steps = make(), 0
         models.export(store, {"model": self.model.state_dict()}, directory, run="r", step=0, **exported or {})
         self.stream = stack.enter_context(store.stream("m", run="r", interval=NEVER))
+        self.store = store
         self.publisher = Publisher(self.model, self.stream, **options)
         self.served = stack.enter_context(attach(models.on_meta(make), store, "m", interval=NEVER))
 
@@ -82,15 +86,14 @@ def training(lmdb, tmp_path):
 
 
 @pytest.fixture
-def quiet():
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", category=RuntimeWarning)
-        yield
+def large(monkeypatch):
+    """Small tables are looked at whole at each step. With this, the tests' tables are treated as large ones are."""
+    monkeypatch.setattr("kvexport.torch.changes.SWEPT_ROWS", 4)
 
 
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("kind", ["SGD", "Adagrad"])
-def test_only_touched_rows_are_sent_and_scores_follow(training, quiet, monkeypatch, sparse, kind):
+def test_only_touched_rows_are_sent_and_scores_follow(training, large, monkeypatch, sparse, kind):
     run = training(partial(models.Ranker, sparse))
     optimizer, sent, add_rows = getattr(torch.optim, kind)(run.model.parameters(), 0.1), {}, run.stream.add_rows
     monkeypatch.setattr(
@@ -105,7 +108,7 @@ def test_only_touched_rows_are_sent_and_scores_follow(training, quiet, monkeypat
 
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("publish_between", [False, True])
-def test_accumulated_gradients(training, quiet, sparse, publish_between):
+def test_accumulated_gradients(training, large, sparse, publish_between):
     run = training(partial(models.Ranker, sparse))
     for _ in range(3):
         run.backward()
@@ -115,7 +118,7 @@ def test_accumulated_gradients(training, quiet, sparse, publish_between):
     run.check()
 
 
-def test_updates_without_an_optimizer(training, quiet):
+def test_updates_without_an_optimizer(training, large):
     run = training(models.Ranker)
     run.backward()
     for weight in run.model.parameters():
@@ -128,28 +131,43 @@ def test_updates_without_an_optimizer(training, quiet):
 @pytest.mark.parametrize(
     ("kind", "options"), [("Adam", {}), ("AdamW", {}), ("SGD", {"momentum": 0.9}), ("SGD", {"weight_decay": 0.01})]
 )
-def test_an_optimizer_that_moves_untouched_rows_is_reported_and_kept_up_with(training, kind, options):
+def test_an_optimizer_that_moves_untouched_rows_is_kept_up_with(training, large, kind, options):
     run = training(models.Ranker)
     optimizer = getattr(torch.optim, kind)(run.model.parameters(), 0.1, **options)
-    with pytest.warns(
-        RuntimeWarning, match="moves rows of 'user.weight', 'history.weight' that had no gradient"
-    ) as said:
-        for _ in range(4):
-            run.step(optimizer)
-    assert [warning.filename for warning in said] == [__file__]
+    for _ in range(4):
+        run.step(optimizer)
+        run.check()
+
+
+def test_adamw_on_a_large_table_needs_resyncs(training, large, monkeypatch):
+    monkeypatch.setattr("kvexport.torch.changes.MAX_WHOLE_TABLE_BYTES", 1000)
+    run = training(models.Ranker)
+    run.step(optimizer := torch.optim.AdamW(run.model.parameters()))
+    with pytest.raises(ValueError, match=r"'history.weight' that had no .* resync_every=N"):
+        run.step(optimizer)
+    with pytest.raises(ValueError, match="closed or has failed"):
+        run.publish()
+    run.publisher = Publisher(run.model, run.stream, resync=True, resync_every=3)
+    for _ in range(3):
+        run.step(optimizer)
+    run.check()
+    run.step(optimizer)
+    run.catch_up()
+    assert not run.served.pinned().model.user(torch.arange(50)).equal(run.model.user.weight)
+    run.publisher.close()
     run.check()
 
 
-def test_a_large_table_is_not_streamed_whole(training, monkeypatch):
-    monkeypatch.setattr("kvexport.torch.publisher.MAX_WHOLE_TABLE_BYTES", 1000)
+def test_an_edit_by_hand_is_found_in_turn(training, large, monkeypatch):
+    monkeypatch.setattr("kvexport.torch.changes.MAX_WHOLE_TABLE_BYTES", 10)
     run = training(models.Ranker)
-    with pytest.raises(ValueError, match=r"'history.weight' that had no .* too large"):
-        run.step(torch.optim.AdamW(run.model.parameters()))
-    with pytest.raises(ValueError, match="closed or has failed"):
+    run.model.user.weight.data[[9, 40]] = 1
+    for _ in range(5):
         run.publish()
+    run.check()
 
 
-def test_a_step_that_the_store_failed_goes_with_the_next(training, quiet, monkeypatch):
+def test_a_step_that_the_store_failed_goes_with_the_next(training, monkeypatch):
     def add(*args, **kwargs):
         if run.steps == 1:
             raise kvexport.StoreError("the store is down")
@@ -178,7 +196,7 @@ def test_dense_weights_have_their_own_clock(training):
     run.check()
 
 
-def test_tied_frozen_and_renormed_tables(training, quiet):
+def test_tied_frozen_and_renormed_tables(training, large):
     def make():
         model = models.Ranker()
         model.user.max_norm, model.history.weight.requires_grad = 0.5, False
@@ -195,15 +213,14 @@ def test_tied_frozen_and_renormed_tables(training, quiet):
     run.check()
 
 
-def test_a_bfloat16_model(training, quiet):
+def test_a_bfloat16_model(training):
     run = training(lambda: models.Ranker().bfloat16())
     run.step(torch.optim.SGD(run.model.parameters(), 0.1))
     run.check()
 
 
-def test_rows_reach_a_key_map_and_its_unknown_row(training, quiet, tmp_path):
-    (tmp_path / "ids.json").write_text('{"2": 1, "1": 2}')
-    exported = {"keys": {"*": tmp_path / "ids.json"}, "unknown_row": {"*": 0}}
+def test_rows_reach_a_key_map_and_its_unknown_row(training):
+    exported = {"keys": {"*": {2: 1, 1: 2}}, "unknown_row": {"*": 0}}
     run = training(partial(nn.Embedding, 3, 4), exported=exported)
     run.step(torch.optim.SGD(run.model.parameters(), 0.1), [torch.tensor([0, 1])])
     run.catch_up()
@@ -211,7 +228,7 @@ def test_rows_reach_a_key_map_and_its_unknown_row(training, quiet, tmp_path):
 
 
 @pytest.mark.parametrize("pooled", [True, False])
-def test_zero_collision_tables_admit_and_evict(training, quiet, lmdb, pooled):
+def test_zero_collision_tables_admit_and_evict(training, large, lmdb, pooled):
     run = training(partial(models.Collected, pooled, mapper=models.mch))
     optimizer, ids, known = torch.optim.SGD(run.model.parameters(), 0.1), torch.randint(2**60, (60,)), []
     for _ in range(4):
@@ -224,12 +241,146 @@ def test_zero_collision_tables_admit_and_evict(training, quiet, lmdb, pooled):
     assert (known[0] & ~known[-1]).any()
 
 
-def test_training_between_the_export_and_the_publisher_is_reported(training, quiet):
-    run = training(models.Ranker)
-    run.backward()
-    torch.optim.SGD(run.model.parameters(), 0.1).step()
-    with pytest.warns(RuntimeWarning, match="'model.head.3.bias' is not as in version 1"):
+@pytest.mark.parametrize("dtype", [None, "bfloat16", "int8"])
+@pytest.mark.parametrize("name", ["user.weight", "head.1.running_var"])
+def test_a_model_that_differs_is_refused_or_resynced(training, name, dtype):
+    run = training(models.Ranker, exported={"dtype": dtype, "table": ["*.user.weight"]})
+    run.model.state_dict()[name][-1] += 1
+    with pytest.raises(ValueError, match=f"'model.{name}' is not as in version 1 .* resync=True"):
         Publisher(run.model, run.stream)
+    Publisher(run.model, run.stream, resync=True)
+    assert run.stream.flush() == 2
+    Publisher(run.model, run.stream)
+
+
+def test_a_zero_collision_table_is_resynced(training):
+    run = training(partial(models.Collected, mapper=models.mch))
+    optimizer, ids = torch.optim.SGD(run.model.parameters(), 0.1), torch.randint(2**60, (60,))
+    for step in range(12):
+        run.step(optimizer, [models.jagged(ids)])
+        if step == 3:
+            checkpoint = copy.deepcopy(run.model)
+    run.catch_up()
+    Publisher(run.model, run.stream)
+    run.model = checkpoint
+    Publisher(run.model, run.stream, resync=True)
+    for some in ids.split(10):
+        run.check(models.jagged(some))
+
+
+def test_a_table_without_ids_grows(training, large):
+    run = training(lambda: nn.Sequential(nn.Embedding(9, 4)))
+    run.model[0] = nn.Embedding(20, 4)
+    for row in (19, 18):
+        run.step(torch.optim.SGD(run.model.parameters(), 0.1), [torch.tensor([row])])
+    run.stream.flush()
+    assert np.array_equal(run.store.snapshot("m").tensor("0.weight"), run.model[0].weight.detach())
+
+
+def test_rows_that_change_places_need_the_trainers_ids(training):
+    run = training(partial(nn.Embedding, 3, 4), exported={"keys": {"*": [7, 8, 9]}})
+    run.model.weight.data = run.model.weight.data.roll(1, 0)
+    for attempt in (run.publish, partial(Publisher, run.model, run.stream, resync=True)):
+        with pytest.raises(ValueError, match="have changed places"):
+            attempt()
+    assert run.stream.flush() == 1
+
+
+def test_bad_ids_are_refused(training):
+    run = training(models.Ranker, exported={"keys": {"*.user.weight": list(range(100, 150))}})
+    for ids, error in [
+        ({"history": lambda rows: rows}, "was not exported with keys="),
+        ({"users": lambda rows: rows}, "matches no"),
+        ({"user": lambda rows: rows[:1]}, "one for each of the 50 rows"),
+        ({"user": lambda rows: rows // 2}, "rows 0 and 1 of 'user.weight' both have the id 0"),
+        ({"user": lambda rows: rows + 101}, "is not as in version 1"),
+    ]:
+        with pytest.raises(ValueError, match=error):
+            Publisher(run.model, run.stream, ids=ids)
+
+
+@pytest.mark.parametrize("key", [int, "user {}".format])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_store_follows_the_trainers_ids(store, tmp_path, large, key, seed):
+    """Ids are admitted, evicted, moved and erased, the table grows, and the trainer restarts and exports."""
+    model, owners, erased = nn.Sequential(nn.Embedding(8, 4)), [None, *map(key, range(7))], set()
+    chance, known = random.Random(seed), 7
+    start = partial(Publisher, ids={"0": lambda rows: [owners[row] for row in rows]})
+
+    def export(step):
+        keys = {"keys": {"0.weight": {one: row for row, one in enumerate(owners) if one is not None}}}
+        assert models.export(store, model, tmp_path, run="r", step=step, unknown_row={"0.weight": 0}, **keys).live
+
+    export(step := 0)
+    checkpoint = copy.deepcopy((model, owners, step))
+    with store.stream("m", run="r", interval=NEVER) as stream:
+        publisher = start(model, stream)
+        for event in chance.sample(["admit", "evict", "swap", "grow", "erase", "save", "restart", "export"] * 3, 24):
+            row, other = chance.sample(range(1, len(owners)), 2)
+            if event in ("admit", "evict"):
+                owners[row], known = key(known) if event == "admit" else None, known + 1
+            elif event == "swap":
+                owners[row], owners[other] = owners[other], owners[row]
+                model[0].weight.data[[row, other]] = model[0].weight.data[[other, row]]
+            elif event == "grow":
+                model[0] = nn.Embedding.from_pretrained(torch.cat([model[0].weight, torch.rand(2, 4)]), freeze=False)
+                owners, known = [*owners, key(known), None], known + 1
+            elif event == "erase" and owners[row] is not None:
+                store.erase("m", "0.weight", [owners[row]])
+                erased.add(owners[row])
+            elif event == "save":
+                checkpoint = copy.deepcopy((model, owners, step))
+            elif event == "export":
+                export(step)
+            if event == "restart":
+                model, owners, step = copy.deepcopy(checkpoint)
+                publisher = start(model, stream, resync=True)
+            else:
+                model.zero_grad()
+                model(torch.tensor([0, row, other])).sum().backward()
+                torch.optim.SGD(model.parameters(), 0.1).step()
+                publisher.step(step := step + 1)
+            stream.flush()
+            ids = list(map(key, range(known)))
+            rows = [owners.index(one) if one in owners and one not in erased else 0 for one in ids]
+            vectors, found = store.snapshot("m").lookup("0.weight", ids, missing="default")
+            assert found.tolist() == list(map(bool, rows)), event
+            assert np.array_equal(vectors, model[0].weight.detach()[rows]), event
+        start(model, stream)
+
+
+def test_an_erased_row_is_not_refilled(training):
+    run = training(partial(nn.Embedding, 3, 4), exported={"keys": {"*": [7, 8, 9]}})
+    optimizer = torch.optim.AdamW(run.model.parameters())
+    run.store.erase("m", "weight", [8])
+    for resync in (False, True):
+        run.publisher = Publisher(run.model, run.stream, resync=resync)
+        run.step(optimizer, [torch.arange(3)])
+        run.stream.flush()
+        assert run.store.snapshot("m").tensor("weight").any(1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("kind", ["FSDP", "fully_shard", "DTensor", "TorchRec"])
+def test_a_sharded_model_is_refused(training, tmp_path, monkeypatch, kind):
+    from torch.distributed import fsdp, tensor
+    from torchrec.distributed import DistributedModelParallel
+
+    run, cpu = training(models.Collected), torch.device("cpu")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/meet", rank=0, world_size=1)
+    try:
+        mesh = tensor.init_device_mesh("cpu", (1,))
+        shard = {
+            "FSDP": partial(fsdp.FullyShardedDataParallel, device_id=cpu, use_orig_params=True),
+            "fully_shard": partial(fsdp.fully_shard, mesh=mesh),
+            "DTensor": partial(tensor.distribute_module, device_mesh=mesh),
+            "TorchRec": partial(DistributedModelParallel, device=cpu),
+        }
+        model = shard[kind](models.Collected())
+        with pytest.raises(ValueError, match="is sharded"):
+            Publisher(model, run.stream, resync=True)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_a_model_without_values_is_refused(training):
@@ -238,7 +389,7 @@ def test_a_model_without_values_is_refused(training):
 
 
 def test_rows_that_only_another_rank_touched(lmdb, tmp_path):
-    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK}
     ranks = [
         subprocess.Popen([sys.executable, "-c", RANK, str(rank), lmdb.location, tmp_path], env=variables)
         for rank in range(2)
@@ -249,7 +400,7 @@ def test_rows_that_only_another_rank_touched(lmdb, tmp_path):
         for rank in ranks:
             rank.kill()
     before, after = (lmdb.snapshot("m", version).tensor("module.weight") for version in (1, "live"))
-    assert (before - after).nonzero()[0].tolist() == [1, 2]
+    assert (before - after).nonzero()[0].tolist() == [9001, 9002]
 
 
 def test_a_model_that_was_never_exported_is_refused(lmdb):
