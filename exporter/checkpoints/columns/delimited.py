@@ -35,6 +35,7 @@ _MEND = "Mend the line, or copy the file again if it was cut short"
 class Delimited(Sheet):
     text: TextFile
     layout: Layout
+    is_read_again: bool = False  # With its values, so a scan of the keys need not look past them.
 
     def __post_init__(self) -> None:
         self.origin, self.columns, self.rows = str(self.text.file), self.layout.columns, self.layout.promised_rows
@@ -122,8 +123,8 @@ class Delimited(Sheet):
         delimiter, width, quotes, _ = self.layout.dialect
         if delimiter == " ":
             lines = [line.rstrip(" \n") + "\n" for line in lines]
-        elif not values and keys[-1].position == 0 == len(keys) - 1 and not any('"' in line for line in lines):
-            lines, width = [line[: line.find(delimiter)] + "\n" for line in lines], 1  # Enough for a scan of the keys.
+        elif self.is_read_again and not values and keys[0].position == 0 and not any('"' in line for line in lines):
+            lines, width = [line[: line.find(delimiter)] + "\n" for line in lines], 1
         types = {str(c.position): pa.float64() if c.is_numeric else pa.string() for c in values}
         types = {str(c.position): pa.string() for c in keys} | types
         data, point = "".join(lines).encode(), "," if self.decimal_comma else "."

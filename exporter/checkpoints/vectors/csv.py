@@ -51,7 +51,7 @@ def _datasets(source: Location, options: ReadOptions) -> list[Dataset]:
 
 def _read(dataset: Dataset, options: ReadOptions, checkpoint: Checkpoint) -> SavedEntry:
     text = TextFile(dataset.largest.file, options.encoding)
-    model = Delimited(text, layout := settled(text, options))
+    model = Delimited(text, layout := settled(text, options), is_read_again=True)
     if layout.may_have_header and not options.header:
         raise CheckpointError(
             f"{text.file}: its first row counts 0, 1, 2, as a header may. Pass --header yes if it names the columns, "
