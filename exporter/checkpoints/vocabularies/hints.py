@@ -34,7 +34,7 @@ NOT_IDS = {
     *("special", "added", "sorted", "remapped", "input", "optimizer", "scheduler"),
 }
 _PLAIN_WORDS = {"weight", "emb", "embedding", "model", "module", "state", "dict", "id"}
-_NOT_TEXT = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".h5", ".keras", ".pb", ".mdb", ".sst", ".py", ".md")
+_OTHER_FILE = re.compile(r"checkpoint|.*\.(safetensors|pth?|ckpt|bin|h5|keras|pb|mdb|sst|py|sh|md|ya?ml|ini|log)")
 
 
 class Candidate(NamedTuple):
@@ -93,7 +93,7 @@ def _candidates(checkpoint: Checkpoint, path: Location, options: ReadOptions, he
     sizes |= {name: len(values()) for name, values in checkpoint.containers.items()}
     saved = [Saved(name) for name, size in sizes.items() if any(_fits(size, height) for height in heights)]
     own, room = set(checkpoint.files), range(min(heights) // 2, MAX_BYTES_PER_ID * max(heights) + (1 << 20))
-    files = (f for f in _files_below(directory_of(path)) if f not in own and not f.name.endswith(_NOT_TEXT))
+    files = (f for f in _files_below(directory_of(path)) if f not in own and not _OTHER_FILE.fullmatch(f.name))
     named = {one: one.name for one in saved} | {IdFile(file): file.name for file in files if file.size in room}
     for source in islice((source for source, name in named.items() if not NOT_IDS & _words(name)), MAX_SOURCES):
         from kvexport.checkpoints.vocabularies.opening import readings_of  # Late, as it needs pyarrow.
