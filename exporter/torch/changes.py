@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 
 import numpy as np
+import torch
 
 from kvexport.dtypes import Array
 from kvexport.snapshots.snapshot import Snapshot
@@ -75,7 +76,8 @@ class TableChanges:
             return
         swept = np.arange(self._next_swept, self._next_swept + SWEPT_ROWS) % rows
         self._next_swept = int(swept[-1]) + 1
-        yield from self._look(np.unique(np.concatenate([touched, last, swept])), touched)
+        recent = np.union1d(touched, last)
+        yield from self._look(np.concatenate([recent, swept[~np.isin(swept, recent)]]), touched)
         if chase_strays and (self._strays or self._steps_with_strays):
             self._check_size()
             yield from self._look(np.arange(rows), touched)
@@ -94,7 +96,7 @@ class TableChanges:
             values, before = self._values(numbers), self._hashes[numbers]
             self._hashes[numbers] = now = _hashes(values)
             has_moved, is_renamed = now != before, np.isin(numbers, renamed)
-            self._strays += int((has_moved & ~is_renamed & ~np.isin(numbers, touched)).sum())
+            self._strays += int(np.isin(numbers[has_moved & ~is_renamed], touched, invert=True).sum())
             old.append(before[has_moved])
             new.append(now[has_moved])
             yield from self._owners.add_rows(numbers[has_moved | is_renamed], values[has_moved | is_renamed])
@@ -119,10 +121,12 @@ class TableChanges:
         yield from (partial(self._owners.stream.add, name, values) for name in self._owners.names)
 
     def _values(self, numbers: Array) -> Array:
-        return as_array(self._weight.tensor.detach()[numbers], self._owners.info.dtype)
+        table = self._weight.tensor.detach()
+        return as_array(table.index_select(0, torch.from_numpy(numbers).to(table.device)), self._owners.info.dtype)
 
     def _blocks(self, numbers: Array) -> list[Array]:
-        return np.array_split(numbers, 1 + len(numbers) * self._weight.tensor[:1].nbytes // _BLOCK_BYTES)
+        row_bytes = self._weight.tensor.shape[1] * self._weight.tensor.itemsize
+        return np.array_split(numbers, 1 + len(numbers) * row_bytes // _BLOCK_BYTES)
 
     def _check_numbering(self, old: list[Array], new: list[Array]) -> None:
         """A row that holds just what another held was renumbered. Vectors that repeat, as zeros do, say nothing."""
@@ -144,7 +148,7 @@ class TableChanges:
 def _hashes(values: Array) -> Array:
     """Two rows that differ have the same one with a chance of 1 in 2**32 at worst."""
     words = np.ascontiguousarray(values).view(f"u{min(values.itemsize, 4)}")
-    hashes: Array = words.astype(np.uint64) @ _factors(words.shape[1])
+    hashes: Array = np.einsum("ij,j->i", words, _factors(words.shape[1]))
     return hashes
 
 

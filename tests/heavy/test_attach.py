@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import json
 import subprocess
 import sys
 import threading
@@ -79,7 +78,7 @@ def test_through_a_client_all_weights_take_one_request(lmdb, export):
     export(model := trained_ranker())
     with Server(lmdb.location) as server, kvexport.Client(server.url) as client:
         asked, send = [], client._send
-        client._send = lambda request, delay: asked.append(request.url.path) or send(request, delay)
+        client._send = lambda request, *more: asked.append(request.url.path) or send(request, *more)
         both = lambda users, seen: {"user": users, "history": seen}  # noqa: E731
         served = attach(models.on_meta(models.Ranker), client, "m", prefetch=both, interval=NEVER)
         models.assert_scores_equal(served, model, *models.EVERY_ROW)
@@ -233,9 +232,9 @@ def test_a_bfloat16_model(both):
 
 
 @pytest.mark.parametrize("ids", [[2**62 + n for n in range(9)], list("abcdefghi")])
-def test_a_layer_takes_the_ids_of_its_key_map(lmdb, export, tmp_path, ids):
-    (tmp_path / "ids.json").write_text(json.dumps({key: row for row, key in enumerate(ids[:8], 1)}))
-    export(model := nn.Embedding(9, 4), keys={"weight": tmp_path / "ids.json"}, unknown_row={"weight": 0})
+def test_a_layer_takes_the_ids_of_its_key_map(lmdb, export, ids):
+    rows = {key: row for row, key in enumerate(ids[:8], 1)}
+    export(model := nn.Embedding(9, 4), keys={"weight": rows}, unknown_row={"weight": 0})
     served = attach(models.on_meta(nn.Embedding, 9, 4), lmdb, "m", interval=NEVER)
     asked = np.array(ids) if "a" in ids else torch.tensor(ids)
     assert torch.equal(served(asked), model.weight.roll(-1, 0))

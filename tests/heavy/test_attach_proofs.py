@@ -1,6 +1,5 @@
 """`attach` gives the model's scores or an error, whatever the model does with its weights and its ids."""
 
-import json
 from contextlib import nullcontext
 from functools import partial
 
@@ -31,8 +30,7 @@ def both(lmdb, tmp_path):
     """The template has random weights of its own, so that a pass which uses them goes unnoticed by PyTorch."""
 
     def make_both(make, ids=None, keyed="user.weight", unknown_row=1, **options):
-        (tmp_path / "ids.json").write_text(json.dumps(ids))
-        keys = {"keys": {keyed: tmp_path / "ids.json"}, "unknown_row": {keyed: unknown_row}} if ids else {}
+        keys = {"keys": {keyed: ids}, "unknown_row": {keyed: unknown_row}} if ids else {}
         lmdb.promote("m", models.export(lmdb, model := make(), tmp_path, **keys).version)
         return attach(make(), lmdb, "m", **options), model.eval()
 
