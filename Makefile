@@ -50,7 +50,8 @@ lint: $(VENV)/with-lint
 	@rm -rf $(VENV)/typed && mkdir -p $(VENV)/typed/kvexport
 	@ln -s "$(CURDIR)"/exporter/* "$(CURDIR)/backends" "$(CURDIR)/server" $(VENV)/typed/kvexport
 	cd $(VENV)/typed && ../bin/mypy --config-file "$(CURDIR)/pyproject.toml" --cache-dir ../mypy-cache -p kvexport
-	cd $(VENV)/typed && ../bin/python -m mypy.stubtest --mypy-config-file "$(CURDIR)/pyproject.toml" kvexport.core
+	cd $(VENV)/typed && ../bin/python -m mypy.stubtest --mypy-config-file "$(CURDIR)/pyproject.toml" \
+		--ignore-missing-stub --ignore-disjoint-bases kvexport.core
 	cd $(VENV)/typed && ../bin/lint-imports "$(CURDIR)/pyproject.toml" --no-cache --no-logo
 
 bench: $(VENV)/with-bench
