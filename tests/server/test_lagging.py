@@ -25,7 +25,7 @@ def publish(url, value, **options):
 
 
 def gauge(name):
-    return next(s.value for family in metrics.report() for s in family.samples if s.name == f"kvexport_{name}")
+    return {s.name: s.value for family in metrics.report() for s in family.samples}.get(f"kvexport_{name}")
 
 
 async def value(service):
@@ -93,6 +93,7 @@ def quick_polls(monkeypatch):
 def test_the_old_version_answers_until_the_last_byte_has_arrived(tmp_path, caplog, scheme, manifest_first):
     async def scenario(service):
         assert await value(service) == 1
+        service.versions.report()
         copy.bring_catalog()
         await until(lambda: "Version 2 of m is not whole yet" in caplog.text and gauge("awaiting_objects_seconds"))
         for path in sorted(copy.missing(), key=lambda path: len(path.parts), reverse=not manifest_first):
