@@ -5,6 +5,7 @@ import random
 import shutil
 import socket
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -174,13 +175,21 @@ def test_warm_up_holds_a_later_version_back_while_it_loads(lmdb_url, tmp_path, e
     def export(version):
         write_table(store, np.arange(5000), np.full((5000, 64), version, np.float32), "ranker", "user")
 
-    gate = tmp_path / "gate"  # While it exists, a loader cannot start.
-    (tmp_path / "sitecustomize.py").write_text(f"import os, time\nwhile os.path.exists({str(gate)!r}): time.sleep(.02)")
+    gate = tmp_path / "gate"  # While it exists, nothing is loaded.
+    gated = f"""
+import os, runpy, sys, time
+from kvexport.memory.held import HeldLayer
+def gated(*arguments, load=HeldLayer.load):
+    while os.path.exists({str(gate)!r}): time.sleep(0.02)
+    load(*arguments)
+HeldLayer.load, sys.argv = gated, sys.argv[3:]
+runpy.run_module("kvexport", run_name="__main__")
+"""
     flags = "--cache-mb", 8, "--warm-up", 1 if ending == "out of time" else 600
     with kvexport.open_store(lmdb_url) as store:
         export(1)
         export(2)
-        with Server(lmdb_url, *flags, env={"PYTHONPATH": str(tmp_path)}) as server:
+        with Server(lmdb_url, *flags, prefix=[sys.executable, "-c", gated]) as server:
             wait_until(lambda: scrape(server)["kvexport_cache_bytes",] > 1 << 20, "the table to be loaded")
             gate.touch()
             export(3)
