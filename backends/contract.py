@@ -69,7 +69,7 @@ class Segment(Protocol):
 
 
 class MappedSegment(Segment, Protocol):
-    """A packed segment of a backend that is `in_place`."""
+    """A segment of a backend that is `in_place`."""
 
     @property
     def whole(self) -> MappedFile:
@@ -89,11 +89,8 @@ class Shelf(Blobs, Protocol):
     def swap_catalog(self, expected: bytes | None, new: bytes) -> bool:
         """Replace the catalog, atomically and durably, if it is still `expected`. Works on a full store."""
 
-    def create_segment(self, name: str, buckets: range, *, packed: bool = False) -> SegmentWriter:
-        """Start a segment with these buckets (all below MAX_BUCKETS); some may stay empty.
-
-        A `packed` one has fewer, larger values, which carry checksums of their own.
-        """
+    def create_segment(self, name: str, buckets: range, *, packed: bool = True) -> SegmentWriter:
+        """Start a segment with these buckets (all below MAX_BUCKETS); some may stay empty. Values check themselves."""
 
     def open_segment(self, name: str) -> Segment:
         """This is cheap when it is already open. A segment that is gone raises here or when it is read."""
@@ -116,7 +113,7 @@ class Backend(Protocol):
 
     @property
     def in_place(self) -> bool:
-        """Whether a packed segment's values can be read where they lie, which suits a few very large ones."""
+        """Whether a segment's values can be read where they lie, which suits a few very large ones."""
 
     @property
     def page_bytes(self) -> int:

@@ -123,10 +123,10 @@ class EmbeddedShelf(DirectoryBlobs):
                 finally:
                     fcntl.flock(lock, fcntl.LOCK_UN)  # Closing would leave it to a child forked meanwhile.
 
-    def create_segment(self, name: str, buckets: range, *, packed: bool = False) -> SegmentWriter:
+    def create_segment(self, name: str, buckets: range, *, packed: bool = True) -> SegmentWriter:
         with self._errors:
             self._prepare()
-            return segments.DirectorySegmentWriter(self._path / name, self._backend.driver, packed=packed)
+            return segments.DirectorySegmentWriter(self._path / name, self._backend.driver)
 
     def open_segment(self, name: str) -> Segment:
         with StoreErrors(self._backend.location, BadObjectError):

@@ -49,8 +49,8 @@ class _Loader:
     Otherwise its pages would pile up as ours, and a child forked meanwhile could never open it to read.
     """
 
-    def __init__(self, path: Path, packed: bool) -> None:
-        self._path, self._checksum_file = path, _TREE_FILE if packed else _HEADERS_FILE
+    def __init__(self, path: Path) -> None:
+        self._path = path
         self._map_bytes = _FIRST_MAP_BYTES
         self.append([], [])  # Even a segment without records needs its data file.
 
@@ -70,7 +70,7 @@ class _Loader:
             raise ValueError(f"{len(keys) - added} of {len(keys)} records were repeated or out of order")
 
     def finish(self) -> None:
-        (self._path / self._checksum_file).write_text(_CHECKSUMS[self._checksum_file](self._path))
+        (self._path / _TREE_FILE).write_text(_checksum_tree(self._path))
 
     def close(self) -> None:
         """Nothing is open between calls."""

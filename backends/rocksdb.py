@@ -17,26 +17,24 @@ from kvexport.backends.mapped import MappedFile
 from kvexport.backends.segments import BUCKET_BYTES, Driver
 
 _RECORD_OVERHEAD_BYTES = 11  # Each record has three lengths and a sequence number.
-_PACKED_BLOCK_BYTES = 1024
+_BLOCK_BYTES = 1024
 _SMALL_FILE_BYTES = 128 << 10
 _SHARED_MEMORY = "/dev/shm"
 
 
-def _options(*, packed: bool = False, mapped: bool = True) -> rocksdict.Options:
+def _options(*, mapped: bool = True) -> rocksdict.Options:
     """RocksDB checks a file's index only when it opens it, so in a mapped file later damage could crash the process.
 
-    A packed segment's index is therefore compressed, which makes RocksDB keep a copy. Rows rarely shrink enough
+    The index is therefore compressed, which makes RocksDB keep a copy. Rows rarely shrink enough
     to be stored so. Nor does a very small file's index, so such a file is not mapped.
     """
     table = rocksdict.BlockBasedOptions()
     table.disable_cache()  # Blocks are read from the page cache, which all processes share.
     table.set_block_restart_interval(8)
-    if packed:  # A lookup checks a whole block, so a block should be little more than one value.
-        table.set_block_size(_PACKED_BLOCK_BYTES)
+    table.set_block_size(_BLOCK_BYTES)  # A lookup checks a whole block, so it should be little more than one value.
     options = rocksdict.Options(raw_mode=True)
     options.set_block_based_table_factory(table)
-    kinds = rocksdict.DBCompressionType  # Snappy tries a small block in half the time that LZ4 takes.
-    options.set_compression_type(kinds.snappy() if packed else kinds.none())
+    options.set_compression_type(rocksdict.DBCompressionType.snappy())  # It tries a small block twice as fast as LZ4.
     options.set_allow_mmap_reads(mapped)
     options.set_advise_random_on_open(False)  # Without read-ahead, a cold scan takes a disk read for every page.
     options.set_max_open_files(-1)  # Open the SST file at once and keep it open.
@@ -48,8 +46,8 @@ def _options(*, packed: bool = False, mapped: bool = True) -> rocksdict.Options:
 
 
 class _Loader:
-    def __init__(self, path: Path, packed: bool) -> None:
-        self._path, self._packed = path, packed
+    def __init__(self, path: Path) -> None:
+        self._path = path
         self._table_file = str(path / "load.sst")
         self._table: rocksdict.SstFileWriter | None = None  # RocksDB cannot finish a file without records.
 
@@ -57,7 +55,7 @@ class _Loader:
         if len(keys) != len(values):
             raise ValueError(f"{len(keys)} keys came with {len(values)} values")
         if self._table is None:
-            self._table = rocksdict.SstFileWriter(_options(packed=self._packed))
+            self._table = rocksdict.SstFileWriter(_options())
             self._table.open(self._table_file)
         deque(map(self._table.__setitem__, keys, values), maxlen=0)
 

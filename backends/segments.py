@@ -53,21 +53,21 @@ class Driver(NamedTuple):
     """A driver holds all that differs between embedded stores."""
 
     scheme: str
-    loader: Callable[[Path, bool], Loader]  # This and the next are told whether the segment is packed.
-    reader: Callable[[MappedFile, bool], Reader]
+    loader: Callable[[Path], Loader]
+    reader: Callable[[MappedFile, bool], Reader]  # It is told whether the segment is packed, unlike those of format 1.
     disk_bytes: Callable[[Load], int]
     in_place: bool
 
 
 class DirectorySegmentWriter:
-    def __init__(self, path: Path, driver: Driver, *, packed: bool) -> None:
-        self._path, self._packed = path, packed
+    def __init__(self, path: Path, driver: Driver) -> None:
+        self._path = path
         self._draft = draft_of(path)
         self._errors = StoreErrors(str(path))
         self._process = os.getpid()
         self._records = 0
         self._draft.mkdir()
-        self._loader = driver.loader(self._draft, packed)
+        self._loader = driver.loader(self._draft)
         self._syncer = ThreadPoolExecutor(1, "kvexport-sync")
         self._syncing: Future[None] | None = None
         self._unsynced_bytes = 0
@@ -87,9 +87,7 @@ class DirectorySegmentWriter:
                 self._syncing.result()
             self._loader.finish()
             sizes = {file.name: file.stat().st_size for file in sorted(self._draft.iterdir())}
-            (self._draft / _SEAL).write_text(
-                json.dumps({"records": self._records, "files": sizes, "packed": self._packed})
-            )
+            (self._draft / _SEAL).write_text(json.dumps({"records": self._records, "files": sizes, "packed": True}))
             self._sync_files()
             sync(self._draft)
             self._draft.rename(self._path)

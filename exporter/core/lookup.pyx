@@ -146,7 +146,7 @@ cdef class Read:
         if dtype is not INT64 and dtype.hasobject:
             self.given = buffer_of(b"".join([xxh3_128_digest(key) for key in keys.tolist()]))
         else:
-            self.given = buffer_of(contiguous(keys))
+            self.given = buffer_of(keys if self.count == 1 else contiguous(keys))
         self.code_bytes = self.given.size // self.count
         if self.code_bytes not in (8, 16):
             raise ValueError("keys are 64-bit integers, codes or bytes")
@@ -374,7 +374,7 @@ cdef class Lookup:
     cdef int advance(self) except -1:
         """Go on until records have to be fetched, or to the end."""
         cdef PyObject** reads = PySequence_Fast_ITEMS(self.reads)
-        cdef Py_ssize_t count = len(self.reads), entered = 0
+        cdef Py_ssize_t count = len(self.reads), entered = 0, at
         try:
             for guard in self.guards:
                 (<Guard>guard).enter()
@@ -385,8 +385,8 @@ cdef class Lookup:
                 with nogil:
                     self.take_steps(reads, count)
         finally:
-            for guard in self.guards[:entered]:
-                (<Guard>guard).readers -= 1
+            for at in range(entered):
+                (<Guard>self.guards[at]).readers -= 1
         if self.waiting.exhausted:
             raise MemoryError
         return bring_together(&self.waiting) if self.waiting.count > 1 else 0

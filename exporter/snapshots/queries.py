@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -29,6 +30,9 @@ _BARE_KEYS = (np.ndarray, list)  # These are quicker to tell than a Mapping.
 class Rows(NamedTuple):
     vectors: Array  # [keys, dim], or [bags, dim] with a combiner. A score takes the place of a vector, as [n, 1].
     found: Array  # There is one for each key, also with a combiner.
+
+
+as_rows = partial(tuple.__new__, Rows)  # From a pair, in a third of the time that the class takes.
 
 
 class Ask(Struct):
@@ -114,10 +118,10 @@ def read(queries: Sequence[Query]) -> list[Rows]:
             pass  # Each is read again alone, so that the error names the table that is to blame.
         else:
             return [
-                Rows(vectors, found)
+                as_rows(pair)
                 if one.table.is_direct and one.missing != "default"
-                else Rows(one.table.finish(vectors, found, default=one.missing == "default"), found)
-                for one, (vectors, found) in zip(queries, gathered, strict=True)
+                else Rows(one.table.finish(*pair, default=one.missing == "default"), pair[1])
+                for one, pair in zip(queries, gathered, strict=True)
             ]
     return [Rows(*one.table.read(one.keys, default=one.missing == "default")) for one in queries]
 

@@ -113,11 +113,11 @@ class Snapshot:
         unless it stands for the default vector. With `offsets`, which say where each bag starts, both are flat.
         A matrix that has ids takes those, unless it is asked `by_row`.
         """
-        if combiner is weights is offsets is dtype is None and missing == "zeros":
+        if missing == "zeros" and combiner is None and weights is None and offsets is None and dtype is None:
             plain = self._contents.table(table, by_row)
             keys = as_keys(keys, plain.key_type)
             try:
-                return Rows(*plain.read(keys))
+                return queries.as_rows(plain.read(keys))
             except EntryError:
                 pass  # The way below follows a compaction.
         ask = Ask(keys, None, offsets, combiner, weights, by_row=by_row)

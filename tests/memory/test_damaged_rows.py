@@ -1,6 +1,8 @@
 """A table that a load finds damaged fails its lookups, and nothing else does."""
 
 import gc
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from kvexport.errors import DamageError
 from kvexport.memory.held import HeldLayer
 from kvexport.writer import compare
 from tests.memory.loads import misses_in
+from tests.stores import contents as kept
 from tests.support.damage import flip_a_bit, redis_field_with
 from tests.support.redis import wait_until
 from tests.support.server import Server
@@ -133,3 +136,15 @@ def test_a_server_gives_503_for_a_table_with_a_flipped_bit(lmdb_url):
             assert [status(table) for table in "tutu"] == [503, 200] * 2
             write_two_tables(store)
             wait_until(lambda: status("t") == 200, "the new version")
+
+
+def test_rows_without_checks_are_compared_with_their_digest(tmp_path):
+    shutil.unpack_archive(Path(kept.__file__).parent / "format-1/lmdb.tar.gz", tmp_path)
+    with kvexport.open_store(tmp_path, cache_mb=8) as store:
+        assert misses_in(store, store.snapshot("Ranker"), kept.KEYS, "user") == 0
+    flip_a_bit(f"lmdb://{tmp_path}", (-kept.ROWS[1]).tobytes())  # The delta has it.
+    with kvexport.open_store(tmp_path, cache_mb=8) as store:
+        assert store.snapshot("Ranker").preload(wait=60)
+        with pytest.raises(DamageError, match="not those that were written"):
+            store.snapshot("Ranker").lookup("user", kept.KEYS[5:])
+        assert_array_equal(store.snapshot("Ranker", 1).lookup("user", kept.KEYS).vectors, kept.ROWS)

@@ -53,7 +53,7 @@ def written(request, monkeypatch):
                 ours, indexes = records[within(records.codes, span)], blank.indexes(span)
                 batches = (ours[at : at + 97] for at in range(0, len(ours), 97))
                 buckets = range(70 + indexes.start, 70 + indexes.stop)
-                with closing(shelf.create_segment(segment, buckets, packed=True)) as writer:
+                with closing(shelf.create_segment(segment, buckets)) as writer:
                     layer, count = layout.write(writer, form, replace(blank, segments=(segment,)), span, load, batches)
                     writer.seal()
                 assert shelf.open_segment(segment).count() == count
