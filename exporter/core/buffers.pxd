@@ -2,6 +2,7 @@ from libc.stdint cimport uint8_t as u8, uint32_t as u32, uint64_t as u64
 from libc.string cimport memcpy
 
 cdef extern from *:
+    const u64 GOLDEN "0x9E3779B97F4A7C15ULL"
     u64 swapped "__builtin_bswap64"(u64) noexcept nogil
     void prefetch "__builtin_prefetch"(const void*) noexcept nogil
 
@@ -66,7 +67,7 @@ cdef inline size_t last_not_above(const u8* codes, size_t count, size_t step, si
 
 cdef inline u64 mix(u64 word) noexcept nogil:
     """One step of SplitMix64."""
-    word += 0x9E3779B97F4A7C15ULL
+    word += GOLDEN
     word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9ULL
     word = (word ^ word >> 27) * 0x94D049BB133111EBULL
     return word ^ word >> 31

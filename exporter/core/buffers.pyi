@@ -1,10 +1,15 @@
 from typing import final
 
+from typing_extensions import disjoint_base
+
+__pyx_capi__: dict[str, object]
+
 class LayerError(Exception): ...
 
 @final
 class Buffer: ...
 
+@disjoint_base
 class Guard:
     readers: int
     admitted: bool

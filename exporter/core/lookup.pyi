@@ -15,8 +15,8 @@ class Entry(Protocol):
 
 @final
 class Table:
-    def __init__(
-        self,
+    def __new__(
+        cls,
         dtype: DTypeLike,
         width: int,
         decoder: Decoder | None = None,
@@ -30,7 +30,7 @@ class Table:
         rows: int = 0,
         group: int = 1,
         blank: bytes = b"",
-    ) -> None: ...
+    ) -> Table: ...
 
 def look_up(
     queries: Iterable[tuple[Table, NDArray[Any], bool]],

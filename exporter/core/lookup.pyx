@@ -12,7 +12,7 @@ from libc.stdlib cimport free, malloc, realloc
 from libc.string cimport memcpy, memset
 
 from kvexport.core.buffers cimport (
-    Buffer, Code, Guard, buffer_of, code_at, last_not_above, load64, mix, same, scratch, swapped, u8, u64
+    GOLDEN, Buffer, Code, Guard, buffer_of, code_at, last_not_above, load64, mix, same, scratch, swapped, u8, u64
 )
 from kvexport.core.runs cimport (
     GROUP, MEMORY, ROWS, SLABS, Probe, Target, bucket_of, read_reply, read_slabs, recall, settle, stored_key
@@ -27,16 +27,15 @@ from kvexport.core.buffers import LayerError
 
 cdef enum:
     FEW_KEYS = 256  # Fewer take less time than getting the GIL back may.
-    TRIP_BYTES = 16 << 20  # About so much is fetched at a time.
-    PAGE_BYTES = 1024
 
 cdef enum Step:
     BY_KEY, BY_NUMBER, DECODE, DONE
 
-cdef u64 GOLDEN = 0x9E3779B97F4A7C15ULL
 cdef u64 NO_ROW = <u64>-1
 cdef object empty = np.empty, contiguous = np.ascontiguousarray
 cdef object BOOL = np.dtype(bool), INT64 = np.dtype(np.int64)
+
+include "waiting.pxi"
 
 
 def look_up(queries, fetch):
@@ -51,7 +50,7 @@ def look_up(queries, fetch):
     while lookup.step != DONE:
         lookup.advance()
         while lookup.waiting.answered < lookup.waiting.count:
-            lookup.feed(fetch(lookup.next_trip()))
+            lookup.feed(fetch(next_trip(&lookup.waiting)))
     return lookup.results()
 
 
@@ -109,13 +108,6 @@ cdef class Table:
         cdef size_t count = self.blank.size // 8
         cdef const u8* rows = self.blank.data
         return count and load64(rows + 8 * last_not_above(rows, count, 8, 8, Code(number, 0))) == number
-
-
-cdef struct Waiting:  # The probes whose records have to be fetched.
-    Probe* probes
-    size_t count, room
-    size_t answered, asked  # Those between are being fetched.
-    bint exhausted  # There was no memory for more.
 
 
 @cython.final
@@ -312,36 +304,6 @@ cdef void search(Stack stack, Probe* probes, size_t count, Waiting* waiting) noe
     read_slabs(probes, at_hand - probes)
 
 
-cdef inline void wait(Waiting* waiting, const Probe* probe) noexcept nogil:
-    cdef Probe* more
-    if waiting.count == waiting.room:
-        more = <Probe*>realloc(waiting.probes, (4 * waiting.room + 8) * sizeof(Probe))
-        if not more:
-            waiting.exhausted = True
-            return
-        waiting.probes, waiting.room = more, 4 * waiting.room + 8
-    waiting.probes[waiting.count] = probe[0]
-    waiting.count += 1
-
-
-cdef int bring_together(Waiting* waiting) except -1:
-    """Sort the probes by a hash of their run, then by position. Two runs with one hash only take more commands."""
-    ranks = empty(waiting.count, INT64)
-    cdef Buffer listed = buffer_of(ranks)
-    cdef size_t at
-    for at in range(waiting.count):
-        (<u64*>listed.data)[at] = mix(<size_t>waiting.probes[at].run) << 40 | waiting.probes[at].code.position >> 24
-    cdef Buffer order = buffer_of(ranks.argsort())
-    cdef Probe* sorted = <Probe*>malloc(waiting.count * sizeof(Probe))
-    if not sorted:
-        raise MemoryError
-    for at in range(waiting.count):
-        sorted[at] = waiting.probes[(<size_t*>order.data)[at]]
-    free(waiting.probes)
-    waiting.probes, waiting.room = sorted, waiting.count
-    return 0
-
-
 @cython.final
 @cython.internal
 @cython.no_gc
@@ -400,29 +362,6 @@ cdef class Lookup:
             self.step = <Step>(self.step + 1)
         return 0
 
-    cdef list next_trip(self):
-        """The store is asked for each record once, and for each bucket's records together."""
-        cdef Waiting* waiting = &self.waiting
-        cdef Probe* probe
-        cdef Probe* before = NULL
-        cdef list wanted = [], keys = None
-        cdef size_t size = 0
-        cdef Code key
-        waiting.asked = waiting.answered
-        while waiting.asked < waiting.count and size < TRIP_BYTES:
-            probe = waiting.probes + waiting.asked
-            if not before or before.run != probe.run or bucket_of(before) != bucket_of(probe):
-                segment, bucket = (<list>probe.run.buckets)[bucket_of(probe)]
-                keys = []
-                wanted.append((segment, bucket, keys))
-            key = stored_key(probe)
-            key = Code(swapped(key.position), swapped(key.rest))
-            keys.append((<char*>&key)[: probe.run.code_bytes if probe.run.layout == ROWS else 8])
-            size += probe.run.value_bytes + PAGE_BYTES
-            waiting.asked += alike(waiting, waiting.asked)
-            before = probe
-        return wanted
-
     cdef int feed(self, list replies) except -1:
         cdef Waiting* waiting = &self.waiting
         cdef Probe* probe
@@ -451,13 +390,3 @@ cdef class Lookup:
         for read in self.reads:
             if target in (&read.keyed_target, &read.vocabulary_target, &read.matrix_target):
                 return read.entry_of(target)
-
-
-cdef inline size_t alike(const Waiting* waiting, size_t start) noexcept nogil:
-    """How many probes from this one on need the same record of the store."""
-    cdef const Probe* first = waiting.probes + start
-    cdef Code key = stored_key(first)
-    cdef size_t count = 1
-    while start + count < waiting.count and first[count].run == first.run and same(stored_key(first + count), key):
-        count += 1
-    return count

@@ -1,7 +1,11 @@
 from typing import Any
 
 from numpy.typing import NDArray
+from typing_extensions import disjoint_base
 
+__pyx_capi__: dict[str, object]
+
+@disjoint_base
 class Run:
     @property
     def guards(self) -> tuple[Any, ...]: ...
@@ -30,11 +34,12 @@ class Pages(Run):
 class Rows(Run):
     def __init__(self, code_bytes: int, value_bytes: int, buckets: list[tuple[Any, int]]) -> None: ...
 
+@disjoint_base
 class HotRows:
-    def __init__(self, value_bytes: int, room: int) -> None: ...
+    def __new__(cls, value_bytes: int, room: int) -> HotRows: ...
     @property
     def nbytes(self) -> int: ...
     def resize(self, room: int) -> None: ...
 
 class Cached(Run):
-    def __init__(self, run: Run, hot: HotRows) -> None: ...
+    def __new__(cls, run: Run, hot: HotRows) -> Cached: ...

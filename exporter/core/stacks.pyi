@@ -7,17 +7,17 @@ from kvexport.core.runs import Run
 
 @final
 class Index:
-    def __init__(self, code_bytes: int, changes: Iterable[tuple[NDArray[Any], NDArray[Any]]]) -> None: ...
+    def __new__(cls, code_bytes: int, changes: Iterable[tuple[NDArray[Any], NDArray[Any]]]) -> Index: ...
 
 @final
 class Stack:
-    def __init__(
-        self,
+    def __new__(
+        cls,
         code_bytes: int,
         value_bytes: int,
         base: Run | None,
         overlays: list[tuple[Index, list[Run]]],
         on_read: Callable[[int, int], None] | None = None,
-    ) -> None: ...
+    ) -> Stack: ...
     @property
     def guards(self) -> tuple[Any, ...]: ...

@@ -26,7 +26,7 @@ COMBINERS = ("sum", "mean", "sqrtn", "max")
 
 
 @lru_cache
-def values_of(dtype):
+def _values_of(dtype):
     """Every value of a type of one or two bytes as float32, by its bits. So NumPy defines the unusual types."""
     with np.errstate(all="ignore"):
         return buffer_of(np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype).astype(np.float32))
@@ -49,7 +49,7 @@ cdef class Decoder:
     def __cinit__(self, int encoding, size_t width, int bits, head_bytes, dtype):
         if not 0 < width < 1 << 30 or dtype.itemsize != 2 or bits not in (2, 4, 8, 16):
             raise ValueError(f"rows of {width} values of {bits} bits cannot be decoded")
-        self.encoding, self.width, self.bits, self.table = encoding, width, bits, values_of(dtype)
+        self.encoding, self.width, self.bits, self.table = encoding, width, bits, _values_of(dtype)
         self.row_bytes = head_bytes + (width * bits + 7) // 8
 
     @staticmethod
@@ -106,6 +106,7 @@ cdef inline void expand(const u8* codes, int bits, float scale, float bias, floa
 
 
 @cython.final
+@cython.internal
 cdef class Matrix:
     """Rows of real numbers of any type, which are read one at a time as float64."""
 
@@ -120,7 +121,7 @@ cdef class Matrix:
             rows = rows.astype(np.float64)
         self.count, self.width = rows.shape
         self.rows, self.size, self.kind = buffer_of(np.ascontiguousarray(rows)), rows.itemsize, rows.dtype.kind
-        self.table = values_of(rows.dtype) if self.size <= 2 else self.rows
+        self.table = _values_of(rows.dtype) if self.size <= 2 else self.rows
         self.wide = scratch(8 * (self.width + LANES))  # It ends in zeros, up to a whole number of lanes.
 
     cdef const double* row(self, size_t number) noexcept nogil:

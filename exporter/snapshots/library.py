@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -87,30 +86,30 @@ class Library:
 
     def _open(self, model: Model, version: Version) -> Snapshot:
         opening = _Opening(model, version, self._openers.setdefault(model.name, Opener()), self.tier)
-        snapshot = Snapshot(model, version.number, opening.contents(version), opening.newer, self.search_memory)
+        snapshot = Snapshot(model, version.number, opening.latest[1], opening.current, self.search_memory)
         return self._snapshots.setdefault(version.manifest, snapshot)
 
 
-@dataclass
 class _Opening:
     """How one version is opened, now and again when it has a new manifest."""
 
-    model: Model
-    version: Version
-    opener: Opener
-    tier: MemoryTier | None
+    def __init__(self, model: Model, version: Version, opener: Opener, tier: MemoryTier | None) -> None:
+        self._model, self._opener, self._tier = model, opener, tier
+        self.latest = version, self._contents(version)
 
-    def contents(self, version: Version) -> Contents:
-        manifest = self.model.manifest(version)
-        entries = self.opener.open(self.model.shelf, replace(manifest, steps={}))
+    def current(self) -> Contents:
+        """A store that was flushed or restored may give the number to another version, which is not followed."""
+        known, contents = self.latest
+        now = self._model.catalog().find(known.number)
+        if now and now.created == known.created and now.manifest != known.manifest:
+            self.latest = now, (contents := self._contents(now))
+        return contents
+
+    def _contents(self, version: Version) -> Contents:
+        manifest = self._model.manifest(version)
+        entries = self._opener.open(self._model.shelf, replace(manifest, steps={}))
         sources: dict[str, Source] = dict(entries)
-        if self.tier:
+        if self._tier:
             tables = {name: stored for name, stored in entries.items() if stored.entry.table or stored.form.key_type}
-            sources |= self.tier.open(self.model.name, version.manifest, tables)
-        self.version = version
-        return Contents(f"version {version.number} of {self.model.name!r}", manifest, entries, sources)
-
-    def newer(self) -> Contents | None:
-        now = self.model.catalog().find(self.version.number)
-        is_newer = now and now.created == self.version.created and now.manifest != self.version.manifest
-        return self.contents(now) if now and is_newer else None
+            sources |= self._tier.open(self._model.name, version.manifest, tables)
+        return Contents(f"version {version.number} of {self._model.name!r}", manifest, entries, sources)

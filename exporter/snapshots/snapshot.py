@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -33,7 +33,7 @@ from kvexport.tables.tensors import Index, flat_blocks, read_part
 from kvexport.versions.model import Model
 
 Result = TypeVar("Result")
-Reopen = Callable[[], Contents | None]  # It gives the version's contents, if the catalog has a newer manifest for it.
+Reopen = Callable[[], Contents]  # It gives the version's contents, by the manifest that the catalog has for it now.
 
 
 class Snapshot:
@@ -158,10 +158,9 @@ class Snapshot:
 
     def row_numbers(self, table: str, ids: Keys) -> Array:
         """The rows of its matrix that a key map gives to these ids. An unknown id is a NotFoundError."""
-        mapped = self._contents.table(table)
-        assert isinstance(mapped, MappedTable)
-        numbers, found = mapped.numbers(keys := as_keys(ids, mapped.key_type))
-        queries.require_found(mapped, keys, found)
+        keys = as_keys(ids, self._contents.table(table).key_type)
+        numbers, found = self._following(lambda contents: cast(MappedTable, contents.table(table)).numbers(keys))
+        queries.require_found(self._contents.table(table), keys, found)
         return numbers
 
     def tensor(self, name: str, index: Index | int | slice = ()) -> Array:
@@ -217,7 +216,7 @@ class Snapshot:
     def _follow(self) -> None:
         """A compaction or an erasure gives the version a new manifest, and then removes what only the old one used."""
         with suppress(StoreError):
-            if self._reopen and (contents := self._reopen()):
+            if self._reopen and (contents := self._reopen()).manifest is not self._contents.manifest:
                 with LOCK:
                     self._contents = contents.hiding(self._contents.erasures)
 
@@ -259,6 +258,7 @@ def _preload(contents: Contents, deadline: float) -> bool:
             return False
 
     loading = list(filter(is_loading, contents.sources.values()))
+    _ = contents.tables
     if not damage:
         warm({guard for stored in contents.entries.values() for guard in stored.stack.guards})
     while loading and time.monotonic() < deadline:
