@@ -115,18 +115,20 @@ def _records(text: TextFile, path: Path, node: _Outline, partners: Sequence[str]
                 yield from enumerate(ijson.items(data, ".".join((*path, "item")), use_float=fast))
 
     number = 0
-    columns = [items(path, fast), *(items((*path[:-1], name), False) for name in partners)]
-    for number, ((key, value), *others) in enumerate(zip_longest(*columns, fillvalue=(None, None)), 1):
-        if partners:
-            if "columns" in partners or any(other != key for other, _ in others):
-                raise CheckpointError(
-                    f"{text.file}: {path[-1]!r} does not have one item for each of {', '.join(map(repr, partners))}. "
-                    'Save it again; from pandas, with to_json(orient="records")'
-                )
-            fields = dict(zip((path[-1], *partners), (value, *(other for _, other in others)), strict=True))
-            yield number, {KEYS: key, **fields} if node.is_object else fields
-        else:
+    if not partners:
+        for number, (key, value) in enumerate(items(path, fast), 1):
             yield number, _member(key, value) if node.is_object else value
+        return
+    columns = [items(path, fast), *(items((*path[:-1], name), False) for name in partners)]
+    for number, pairs in enumerate(zip_longest(*columns, fillvalue=(None, None)), 1):
+        keys, values = zip(*pairs, strict=True)
+        if "columns" in partners or len(set(keys)) > 1:
+            raise CheckpointError(
+                f"{text.file}: {path[-1]!r} does not have one item for each of {', '.join(map(repr, partners))}. "
+                'Save it again; from pandas, with to_json(orient="records")'
+            )
+        fields = dict(zip((path[-1], *partners), values, strict=True))
+        yield number, {KEYS: keys[0], **fields} if node.is_object else fields
 
 
 def _member(key: str, value: Any) -> dict[str, Any]:

@@ -74,20 +74,22 @@ class Records(Sheet):
             yield Block(cells, f"{self.origin}, {self.unit}", [number for number, _ in batch])
 
     def _cells(self, batch: Sequence[tuple[int, Any]], column: Column, *, is_key: bool) -> Any:
-        width, cells = len(self.columns), []
-        for number, record in batch:
-            if not column.lettered:
-                if not isinstance(record, dict) or column.name not in record:
-                    raise CheckpointError(f"{self._at(number)} has no {quoted(column.name)}; mend or remove it")
-                record = record[column.name]
-            elif isinstance(record, list | tuple) and len(record) == width:
-                record = record[column.position or 0]
-            elif width > 1:
-                raise CheckpointError(f"{self._at(number)} lacks the {width} items of the others; mend or remove it")
-            if is_key and type(record) not in _KINDS:
-                raise CheckpointError(f"{self._at(number)} has no key, but {quoted(_cell(record))}; mend or remove it")
-            cells.append(_cell(record))
-        return pa.array(cells)
+        if column.lettered and len(self.columns) == 1:
+            found = [record[0] if type(record) in (list, tuple) and len(record) == 1 else record for _, record in batch]
+        elif column.lettered:
+            width, at = len(self.columns), column.position or 0
+            found = [one[at] if type(one) in (list, tuple) and len(one) == width else ... for _, one in batch]
+        else:
+            found = [record.get(column.name, ...) if type(record) is dict else ... for _, record in batch]
+        if set(map(type, found)) <= {str, int}:
+            return pa.array(map(str, found), pa.string())
+        for (number, _), value in zip(batch, found, strict=True):
+            if value is ...:
+                lack = f"the {len(self.columns)} items of the others" if column.lettered else quoted(column.name)
+                raise CheckpointError(f"{self._at(number)} lacks {lack}; mend or remove it")
+            if is_key and type(value) not in _KINDS:
+                raise CheckpointError(f"{self._at(number)} has no key, but {quoted(_cell(value))}; mend or remove it")
+        return pa.array(list(map(_cell, found)))
 
     def _at(self, number: int) -> str:
         return f"{self.origin}, {self.unit} {number}"

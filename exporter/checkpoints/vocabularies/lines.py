@@ -3,15 +3,15 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, takewhile
+from itertools import takewhile
 from typing import Literal
 
 import pyarrow as pa
 
 from kvexport.checkpoints.columns.cells import QUOTED
-from kvexport.checkpoints.columns.sheet import SAMPLE_ROWS, Block, Column, Sheet, batched, is_key_name
+from kvexport.checkpoints.columns.sheet import SAMPLE_ROWS, Block, Column, Sheet, is_key_name
 from kvexport.checkpoints.columns.syntax import NUMBER, cell_kind
-from kvexport.checkpoints.columns.text import TextFile, quoted
+from kvexport.checkpoints.columns.text import ENDS, TextFile, quoted
 from kvexport.checkpoints.vocabularies.reading import Reading
 from kvexport.errors import CheckpointError
 
@@ -34,8 +34,8 @@ class Lines(Sheet):
     rows: int | None = None  # As a first line counts them.
 
     def __post_init__(self) -> None:
-        self.origin, self.first = str(self.text.file), list(islice(self._cells(self.text.sample), SAMPLE_ROWS))
-        cells = [cell for _, cell in self.first]
+        [(self.numbers, cells)] = self._cells([self.text.sample[: self.skip + SAMPLE_ROWS]])
+        self.origin = str(self.text.file)
         are_numbers = self.blanks != "all" and all(NUMBER.fullmatch(cell.strip()) for cell in cells)
         column = Column(0, "A", "integer" if are_numbers else "text", cells, True, "exact")
         if self.unquotes and not is_csv(self.text):
@@ -47,21 +47,27 @@ class Lines(Sheet):
     def blocks(self, keys: Sequence[Column], values: Sequence[Column] = ()) -> Iterator[Block]:
         count = 0
         with self.text.open() as file:
-            for batch in batched(self._cells(self.text.lines(file, 256)), BLOCK_LINES):
-                count, (numbers, cells) = count + len(batch), zip(*batch, strict=True)
+            for numbers, cells in self._cells(self.text.batches(file, BLOCK_LINES)):
+                count += len(cells)
                 yield Block([pa.array(cells, pa.string())], f"{self.origin}, line", numbers)
         if self.rows not in (None, count):
             raise CheckpointError(f"{self.origin} lists {count + 1} ids, and the first is not the number of the others")
 
-    def _cells(self, lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-        waiting: list[tuple[int, str]] = []
-        for number, line in islice(enumerate(lines, 1), self.skip, None):
-            cell = line.strip(self.padding)
-            cell = inside[1].replace('""', '"') if self.unquotes and (inside := QUOTED.fullmatch(cell)) else cell
-            waiting.append((number, cell))
-            if self.blanks == "all" or cell.strip(" \t"):
-                yield from waiting if self.blanks != "none" else waiting[-1:]
-                waiting.clear()
+    def _cells(self, batches: Iterable[list[str]]) -> Iterator[tuple[Sequence[int], list[str]]]:
+        cells, end, padding = list[str](), 1, self.padding + ENDS
+        for lines in batches:
+            cells, end = (
+                cells + [line.strip(padding) for line in lines[max(0, self.skip + 1 - end) :]],
+                end + len(lines),
+            )
+            if self.unquotes:
+                cells = [inside[1].replace('""', '"') if (inside := QUOTED.fullmatch(c)) else c for c in cells]
+            numbers = range(end - len(cells), end)
+            filled = [at for at, cell in enumerate(cells) if cell.strip(" \t") or self.blanks == "all"]
+            done = filled[-1] + 1 if filled else 0  # Blank lines wait until an id follows them.
+            kept = filled if self.blanks == "none" and len(filled) < done else None
+            yield ([numbers[at] for at in kept], [cells[at] for at in kept]) if kept else (numbers[:done], cells[:done])
+            cells = cells[done:]
 
     def reading(self, selector: str, advice: str = "") -> Reading:
         return Reading(self, self.columns[0], selector=selector, advice=advice)
@@ -81,11 +87,11 @@ def readings_of_lines(text: TextFile, selector: str | None, height: int | None) 
     marks = "".join(mark for mark in " \t,;" if all(mark in (line[0], line[-1]) for line in usual))
     unquotes = is_csv(text) or all(QUOTED.fullmatch(line.strip(marks)) for line in usual)
     plain = Lines(text, "none", padding=marks and marks + " \t", unquotes=unquotes)
-    cells = [cell.strip() for _, cell in plain.first]
+    cells = [cell.strip() for cell in plain.columns[0].cells]
     names = ["@1", *cells[:_MOST_ABOVE]]  # The selector for each number of lines above the ids.
 
     def below(above: int, advice: str = "", count: int | None = None) -> list[Reading]:
-        sheets = [replace(plain, skip=plain.first[above - 1][0] if above else 0, rows=count)]
+        sheets = [replace(plain, skip=plain.numbers[above - 1] if above else 0, rows=count)]
         if height and not is_csv(text):  # A blank line may be the empty id.
             sheets = [replace(sheets[0], blanks="between"), *sheets * (len(filled) < len(text.sample))]
         return [sheet.reading(names[above], advice) for sheet in sheets]
@@ -102,7 +108,7 @@ def readings_of_lines(text: TextFile, selector: str | None, height: int | None) 
     least, most = _lines_above(plain, cells, for_rows=bool(height))
     advice = "If the first line is a header, pass FILE:COLUMN. "
     if least:
-        advice = f"Its first line, {quoted(cells[0])}, was taken for a header; if it is an id, add :@1 to the source. "
+        advice = f"The line {quoted(cells[least - 1])} was taken for a header; if it is an id, add :@1 to the source. "
     readings = [reading for above in range(least, most + 1) for reading in below(above, advice)]
     count = int(cells[0]) if cells and re.fullmatch("[1-9][0-9]{0,10}", cells[0]) else 0
     is_near = count > 1 and (not height or abs(height - count) < _MOST_ABOVE)
@@ -128,16 +134,17 @@ def _lines_above(sheet: Lines, cells: Sequence[str], *, for_rows: bool) -> tuple
         return is_name(cell) or (differs and not _SPECIAL.fullmatch(cell))
 
     def is_doubtful(at: int) -> bool:
-        cell, is_apart = cells[at], sheet.text.sample[sheet.first[at][0] :][:1] == [""]
+        cell, is_apart = cells[at], sheet.text.sample[sheet.numbers[at] :][:1] == [""]
         is_title = not are_numbers and (is_apart or (" " in cell and not any(" " in other for other in rest)))
         is_pandas = cell == "0" and (csv or not (for_rows and are_numbers))
         is_word = csv and not for_rows and cell.replace(" ", "_").isidentifier()
         return is_unlike(cell) or is_title or (at == 0 and (is_pandas or is_word))
 
     first = range(min(_MOST_ABOVE, max(bool(cells), len(cells) - 1)))
-    most = max(len(list(takewhile(is_doubtful, first))), next((at + 1 for at in first if is_name(cells[at])), 0))
+    doubtful = list(takewhile(is_doubtful, first))
+    most = max(len(doubtful), next((at + 1 for at in first if is_name(cells[at])), 0))
     if for_rows:  # A header never becomes an id.
-        return len(list(takewhile(is_unlike, cells[:most]))), most
+        return max((at + 1 for at in doubtful if is_unlike(cells[at])), default=0), most
     has_header = most and (is_name(cells[most - 1]) or " " in cells[most - 1])
     is_plain = has_header and (are_numbers or csv) and all(" " in title for title in cells[: most - 1])
     return most if is_plain else 0, most

@@ -87,7 +87,7 @@ def test_vectors_without_keys_are_a_matrix(tmp_path, save):
         (json.dumps(dict(ROWS))[:-5], "record 2 is not valid JSON"),
         (json.dumps(RECORDS) + "[]", "not valid JSON"),
         (as_lines([{"id": 1, "embedding": [float("nan"), 1]}, *RECORDS]), "line 1.*JSON has no NaN"),
-        (as_lines([*RECORDS, {"id": 1}]), "line 3 has no 'embedding'"),
+        (as_lines([*RECORDS, {"id": 1}]), "line 3 lacks 'embedding'"),
         (as_lines([*RECORDS, {"id": None, "embedding": [1, 2]}]), "line 3 has no key"),
         (as_lines([*RECORDS, {"id": 1, "embedding": [1]}]), "line 3.*has 1 values"),
         (as_lines([*RECORDS, {"id": 1, "embedding": [1, None]}]), "'null' where a number belongs"),

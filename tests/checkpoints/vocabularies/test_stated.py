@@ -134,8 +134,9 @@ def test_each_source_gives_its_rows(keyed, source, content, expected):
         ("ids.txt", "a\nb\n", "lists 2 ids, but 'user' has 3 rows"),
         ("ids.txt", "d\na\nb\nc\n", "lists 4 ids, but 'user' has 3 rows"),
         ("ids.txt", "a\nb\n\n", "lists 2 ids"),
+        ("ids.txt", "Our users\n\nid\na\nb\n", "'id' was taken for a header"),
         ("ids.txt", "2\na\nb\n", "taken for their number"),
-        ("ids.csv", "shelf\n907\n42\n", "'shelf', was taken for a header"),
+        ("ids.csv", "shelf\n907\n42\n", "'shelf' was taken for a header"),
         ("ids.txt", "4\nc\t2\na\t0\nb\t1\n", "promises 4 rows"),
         ("ids.txt", "0 new york\n1 rome\n2 san luis obispo\n", "more than an id"),
         ("ids.json", {"0": 1, "1": 2, "2": 0}, "from row to id.*user=ids.json:@keys.*user=ids.json:@values"),
@@ -182,6 +183,13 @@ def test_each_source_gives_its_rows(keyed, source, content, expected):
 def test_a_bad_source_is_refused(keyed, source, content, message):
     with pytest.raises(CheckpointError, match=message):
         keyed(source, content)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_blank_lines_and_headers_may_span_blocks(keyed, monkeypatch, size):
+    monkeypatch.setattr("kvexport.checkpoints.vocabularies.lines.BLOCK_LINES", size)
+    assert rows(keyed("ids.txt", "Our users\n\nid\nc\n\nb\n\n\n")) == {b"c": 0, b"": 1, b"b": 2}
+    assert rows(keyed("ids.txt", "c\n\n\na\nb\n\n")) == IN_ORDER
 
 
 def test_a_list_may_start_after_reserved_rows(keyed):
