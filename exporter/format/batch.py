@@ -23,9 +23,10 @@ class Logged(Struct, frozen=True, array_like=True):
 
     @staticmethod
     def of(records: Records) -> Logged:
-        written, gone = records.without_deleted(), records.codes[records.deleted]
+        written = records.without_deleted()
+        gone = b"" if written is records else code_bytes(records.codes[records.deleted]).tobytes()
         texts = [] if written.texts is None else written.texts.tolist()
-        return Logged(code_bytes(written.codes).tobytes(), written.values.tobytes(), texts, code_bytes(gone).tobytes())
+        return Logged(code_bytes(written.codes).tobytes(), written.values.tobytes(), texts, gone)
 
     def records(self, form: Form) -> Records:
         """Those that were written, and then tombstones."""

@@ -56,7 +56,7 @@ class Records:
         return np.zeros(len(self), bool) if self.marks is None else np.equal(self.marks, DELETED)
 
     def without_deleted(self) -> Records:
-        return self[~self.deleted] if self.deleted.any() else self
+        return self[~self.deleted] if self.marks is not None and self.deleted.any() else self
 
     @staticmethod
     def of(keys: Array, values: ByteRows, marks: Array | None = None) -> Records:

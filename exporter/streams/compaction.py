@@ -13,6 +13,7 @@ from kvexport.format.catalog import COMPACTION, Catalog, Version
 from kvexport.format.manifest import Entry, Layer, Manifest
 from kvexport.format.records import Records
 from kvexport.format.totals import Totals
+from kvexport.streams.steps import counted
 from kvexport.tables.layouts import layout_in
 from kvexport.tables.opened import Opener
 from kvexport.tables.stored import StoredEntry
@@ -63,7 +64,9 @@ def _compact(lease: Lease, opener: Opener) -> None:
     plans, first_with = [], dict[tuple[Layer, ...], str]()
     for stored in logged:  # Tied weights stay on the same layers.
         twin = first_with.setdefault(stored.entry.layers, stored.name)
-        plans.append(changed(_plan(stored), same_as=None if twin == stored.name else twin))
+        plans.append(
+            changed(_plan(stored, is_steps=stored.name in start.steps), same_as=None if twin == stored.name else twin)
+        )
     entries, segments = build(Runner(workspace, HERE), plans, layout_in(model.backend), Report(model.name))
     model.shelf.prefetch(list(segments))
     seeds = logged[0].log.seeds()
@@ -80,12 +83,13 @@ def _compact(lease: Lease, opener: Opener) -> None:
     swap_in(lease, the_head, lambda heads: list(map(compacted, heads)))
 
 
-def _plan(stored: StoredEntry) -> Plan:
+def _plan(stored: StoredEntry, *, is_steps: bool) -> Plan:
     logged, below = stored.logged(), stored.entry.below_log()
     kept = layers_to_keep(below, len(logged), _MOST_CHANGED)
     size = Totals(len(logged), 0, logged.text_bytes) + size_from(below, kept)
     feed = _OpenFeed(stored, kept, size)
-    return Plan(stored.name, replace(stored.entry, layers=below.layers[:kept]), feed, counted=True)
+    entry = counted(stored) if is_steps else stored.entry
+    return Plan(stored.name, replace(entry, layers=below.layers[:kept]), feed, counted=True)
 
 
 @dataclass(frozen=True)
@@ -125,6 +129,7 @@ def _compacted(
             if entry.layers[:-1] != old.layers[:-1]:
                 return None
             since = replace(layer, records=layer.records - old.layers[-1].records, below=compacted.totals)
-            entries_now[name] = replace(entry, layers=compacted.layers + (since,) * bool(since.records))
+            totals = compacted.totals if name in head.steps else entry.totals
+            entries_now[name] = replace(entry, totals=totals, layers=compacted.layers + (since,) * bool(since.records))
     rest = replace(head, log=head.log[len(start.log) :], log_bytes=head.log_bytes - start.log_bytes)
     return rest.with_entries(entries_now, segments)

@@ -21,6 +21,7 @@ from kvexport.keys import as_keys
 from kvexport.options import ContentOptions
 from kvexport.streams.heads import Head
 from kvexport.streams.names import Names, require_like
+from kvexport.streams.steps import counted
 from kvexport.streams.updates import Call, Update
 from kvexport.tables.stored import StoredEntry
 from kvexport.workers.tasks import HERE, Runner
@@ -55,17 +56,16 @@ def lay_over(
 ) -> Manifest:
     """The updates must be fitted to the head, and their row numbers mean the same there as to the trainer."""
     names, stored = head.names, head.entries
-    changes = _Planner(names, stored).changes(updates)
+    is_batched = may_batch and sum(update.nbytes for update in updates) <= MAX_BATCH_BYTES
+    changes = _Planner(names, stored, is_batched).changes(updates)
     act(new_entries(changes.plans, names.manifest.entries) if names.manifest.entries else (), report)
     sink: Sink = partial(into_layers, Runner(workspace, HERE), report)
-    if may_batch and sum(update.nbytes for update in updates) <= MAX_BATCH_BYTES:
-        sink = partial(into_batch, workspace, stored, report)
-    return write(workspace, changes, erasures, sink)
+    return write(workspace, changes, erasures, partial(into_batch, workspace, stored, report) if is_batched else sink)
 
 
 class _Planner:
-    def __init__(self, names: Names, stored: Mapping[str, StoredEntry]) -> None:
-        self._names, self._base, self._stored = names, names.manifest, stored
+    def __init__(self, names: Names, stored: Mapping[str, StoredEntry], is_batched: bool) -> None:
+        self._names, self._base, self._stored, self._is_batched = names, names.manifest, stored, is_batched
         self._entries = self._base.all_entries()  # With those that are new, or have a new form or step.
         self._given = defaultdict[str, list[Records]](list)  # Of several records of a code, the last counts.
         self._whole: set[str] = set()  # These keep nothing of the base.
@@ -207,7 +207,11 @@ class _Planner:
         base = self._stored[name].entry if name in self._stored else None
         base = base if base and base.form == entry.form else None
         feed = HeldFeed(records if base else records.without_deleted())
-        return Plan(name, replace(entry, totals=Totals(), layers=(), blank=b""), feed, base, name not in self._whole)
+        is_steps = name in self._base.steps
+        if is_steps and not self._is_batched:
+            base = counted(self._stored[name])
+        entry = replace(entry, totals=Totals(), layers=(), blank=b"")
+        return Plan(name, entry, feed, base, name not in self._whole, counted=is_steps and self._is_batched)
 
 
 def _records(name: str, entry: Entry, keys: Array, vectors: Array | None) -> Records:
@@ -220,9 +224,12 @@ def _records(name: str, entry: Entry, keys: Array, vectors: Array | None) -> Rec
 
 def _last_of(codes: Array) -> Array:
     """The place at which each code comes last, in the order of the codes."""
-    order = codes.argsort(kind="stable")
+    order = codes.argsort()
     ascending = codes[order]
-    return order.compress(np.append(ascending[:-1] != ascending[1:], True)[: len(codes)])
+    if (differs := ascending[:-1] != ascending[1:]).all():
+        return order
+    last: Array = np.maximum.reduceat(order, np.flatnonzero(np.append(True, differs)))
+    return last
 
 
 def _key_type(keys: Array) -> KeyType:

@@ -209,7 +209,7 @@ class DBWriter:
         steps = base.steps if self._partial else {}
         if options.layout:
             given = {plan.name for plan in plans}
-            unpacked = {name: e for name, e in (staying | steps).items() if not (name in given or e.is_packed)}
+            unpacked = {name: e for name, e in staying.items() if not (name in given or e.is_packed)}
             plans += plan_stored(self._lease.model, unpacked)
         key_maps = base.key_maps if self._partial else {}
         kept = replace(base, entries=staying, steps=steps, key_maps=key_maps, options=self._recorded)

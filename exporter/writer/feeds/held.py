@@ -9,7 +9,7 @@ import msgpack
 import numpy as np
 
 from kvexport.dtypes import Array
-from kvexport.format.codes import numbered_codes, within
+from kvexport.format.codes import EVERYTHING, numbered_codes, within
 from kvexport.format.form import Form
 from kvexport.format.records import Records, batches_of
 from kvexport.format.totals import Totals
@@ -25,10 +25,10 @@ class HeldFeed:
         return Totals(len(self.held), 0, self.held.text_bytes)
 
     def clip(self, span: range) -> HeldFeed:
-        return HeldFeed(self.held[within(self.held.codes, span)])
+        return self if span == EVERYTHING else HeldFeed(self.held[within(self.held.codes, span)])
 
     def records(self, workspace: Workspace, span: range, tally: Tally) -> Iterator[Records]:
-        held = self.held[within(self.held.codes, span)]
+        held = self.clip(span).held
         return (held[some] for some in batches_of(len(held), held.values.shape[1]))
 
 
