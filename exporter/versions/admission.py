@@ -44,7 +44,6 @@ class Admission(NamedTuple):
     stage: bool
     adds_up: bool  # Whether the next delta should lie over it, even if it is held back.
     checked_against: Version | None
-    also: Callable[[Catalog, Version], None] | None  # What a stream changes in the catalog with the version.
 
 
 def patiently(attempt: Callable[[float], Result]) -> Result:
@@ -74,8 +73,6 @@ def admit(catalog: Catalog, lease: Lease, admission: Admission) -> Version:
     version = replace(version, number=catalog.next_version, held_back=(*version.held_back, *reasons))
     catalog.next_version += 1
     catalog.versions.append(version)
-    if admission.also:
-        admission.also(catalog, version)
     if passed and admission.label not in (None, LIVE):
         catalog.point(str(admission.label), version.number)
     if admission.stage or {BEHIND, NO_STEP, RESTARTED} & set(reasons):

@@ -71,6 +71,8 @@ def _plan(
         slices = packed_strings(workspace, name, shape, slices)
         shape = (sum(one.box.size for one in slices),)
     entry = choose(name, declared, options, old if partial else None, shape[0] if declared.dtype == "string" else 0)
+    if partial and old:  # Like a streamed row, it is laid over an export from before its step.
+        entry = changed(entry, step=old.step)
     base = old if old and (old.form, old.table) == (entry.form, entry.table) else None
 
     if declared.key_type or staged.runs:

@@ -141,10 +141,13 @@ def _enter(
     act(checks.of_values(), report)
     stored = lease.model.store_manifest(name, manifest, draft.amends)
     version = replace(version, held_back=tuple(report.held_back[:10]), requires=stored.requires())
-    admission = Admission(version, options.label, bool(options.stage), adds_up, live, draft.also)
+    admission = Admission(version, options.label, bool(options.stage), adds_up, live)
 
     def enter(catalog: Catalog) -> tuple[Version, Stored, Catalog]:
+        is_new = lease.export in catalog.pending  # Otherwise only the reply to an earlier attempt was lost.
         entered = admit(catalog, lease, admission)
+        if draft.also and is_new:
+            draft.also(catalog, entered)
         if entered.streamed:
             catalog.forget(surplus(catalog) | options.retention().outdated(catalog))
         return entered, stored, catalog
