@@ -1,6 +1,6 @@
-"""A stand-in for a training loop, in a process of its own: `python -m benchmarks.trainer KIND URL ROWS SECONDS [PORT]`.
+"""A stand-in for a training loop, in a process of its own: `python -m benchmarks.trainer KIND URL NUMBER...`.
 
-It pushes once a second, and prints a line of JSON for each push. `deltas` does so as the first release can.
+It prints a line of JSON for each push. All kinds but `stream` also run on the last release.
 """
 
 import json
@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 import httpx
 import numpy as np
-import psutil
 
 import kvexport
-from benchmarks.workload import MODEL, Array, Workload
+from benchmarks.harness import used_bytes
+from benchmarks.workload import MODEL, Array, Workload, WrongAnswerError
 
 RUN = "run"
 _random = np.random.default_rng()
@@ -61,19 +61,49 @@ def _each_second(rows: int, steps: range, begun: float) -> Iterator[tuple[int, l
         yield step, pushed
 
 
-def _deltas(store: "kvexport.Store", rows: int, seconds: int) -> None:
-    for step, pushed in _each_second(rows, range(1, seconds + 1), time.monotonic()):
-        started = time.perf_counter()
-        with store.writer(MODEL, base="live") as writer:
+def _commits(store: "kvexport.Store", rows: int, count: int) -> None:
+    """One after another. They go on from the model's last step."""
+    first = (store.history(MODEL).versions[-1].step or 0) + 1
+    with store.stream(MODEL, RUN, interval=3600) as stream:
+        for step in range(first, first + count):
+            pushed, started = list(_pushed(rows, step)), time.perf_counter()
             for name, keys, vectors in pushed:
-                writer.add_rows(name, keys, vectors)
-        print(json.dumps({"step": step, "commit": time.perf_counter() - started}), flush=True)
+                stream.add_rows(name, keys, vectors, step=step)
+            stream.flush()
+            print(json.dumps({"commit": time.perf_counter() - started}), flush=True)
+
+
+def _wide(store: "kvexport.Store", count: int) -> None:
+    """So many small tables, all streamed to. It gives what a commit of one row stores, and how long catching up is."""
+    keys, ones = np.arange(50), np.ones((50, 32), np.float32)
+
+    def export(step: int, *, stage: bool) -> int:
+        with store.writer(MODEL, run=RUN, step=step, stage=stage) as writer:
+            for table in range(count):
+                writer.add_rows(f"table{table}", keys, ones * step)
+        return store.history(MODEL).versions[-1].version
+
+    export(0, stage=False)
+    with store.stream(MODEL, RUN, interval=3600) as stream:
+        for step in range(2, 5):
+            for table in range(count):
+                stream.add_rows(f"table{table}", keys[:10], ones[:10] * step, step=step)
+            stream.flush()
+        before = used_bytes(store.location)
+        stream.add_rows("table0", keys[:1], ones[:1] * 5, step=5)
+        stream.flush()
+        stored = used_bytes(store.location) - before
+    staged, started = export(1, stage=True), time.perf_counter()
+    store.promote(MODEL, staged)
+    print(json.dumps({"stored": stored, "catching up": time.perf_counter() - started}))
+    if store.snapshot(MODEL).lookup(f"table{count - 1}", [0, 10]).vectors[:, 0].tolist() != [4, 1]:
+        raise WrongAnswerError("the export did not get the later steps")
 
 
 def _stream(store: "kvexport.Store", rows: int, seconds: int, port: int) -> None:
     """The first half keeps every version, and the second those of the last twentieth of the time."""
     http = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False)
-    begun, me = time.monotonic(), psutil.Process()
+    begun = time.monotonic()
 
     def report(version: int, flushed: float, line: dict[str, float]) -> None:
         one_key = {"tables": {"table0": {"keys": [0]}}}
@@ -91,11 +121,10 @@ def _stream(store: "kvexport.Store", rows: int, seconds: int, port: int) -> None
                 flushed = time.perf_counter()
                 version = stream.flush()
                 line = {"step": step, "stall": flushed - started, "commit": time.perf_counter() - started}
-                line |= {"rss": me.memory_info().rss - me.memory_info().shared, "descriptors": me.num_fds()}
                 threading.Thread(target=report, args=(version, flushed, line)).start()
 
 
 if __name__ == "__main__":
     kind, url, *numbers = sys.argv[1:]
     with kvexport.open_store(url) as opened:
-        {"deltas": _deltas, "stream": _stream}[kind](opened, *map(int, numbers))
+        {"commits": _commits, "wide": _wide, "stream": _stream}[kind](opened, *map(int, numbers))

@@ -1,11 +1,13 @@
-"""A stream under lookups, with a full export in the middle.
+"""What a stream costs, and lookups under it.
 
-The main table's rows are shared by 26 tables of width 32. Each second a two-hundredth as many rows are pushed, all
-different, with ids by Zipf's law. At 2M rows that lasts 20 minutes on LMDB and one minute on each other store. The
-first half keeps every version. Then comes a full export of a step that is a tenth of the time old, and from there on
-the stream keeps the versions of the last twentieth of the time. Ranking requests go in turn to four servers: with and
-without a memory tier for a tenth of the rows, on the streamed store and on one at rest. Every answer is checked, and
-in the end every row's step. The first release writes the same rows as deltas for 30 seconds, also under lookups.
+The main table's rows are shared by 26 tables of width 32. A push has a two-hundredth as many rows, all different, with
+ids by Zipf's law. On LMDB, both releases first commit pushes one after another. At 2M rows today's goes on for 1,200
+of them, which is 20 minutes at one a second, and is then compared in turns with a store that is new.
+
+Under lookups there is a push each second. The first half keeps every version. Then comes a full export of a step that
+is a tenth of the time old, and from there on the stream keeps the versions of the last twentieth of the time. Ranking
+requests go in turn to four servers: with and without a memory tier for a tenth of the rows, on the streamed store and
+on one at rest. Every answer is checked, and in the end every row's step.
 """
 
 import json
@@ -16,46 +18,76 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from statistics import mean
+from functools import partial
+from statistics import mean, median
 
 import numpy as np
 
 import kvexport
 from benchmarks import trainer
-from benchmarks.harness import BACKENDS, RELEASE, ROOT, Bench, execute, export_command, used_bytes
+from benchmarks.harness import RELEASE, ROOT, TODAY, Bench, execute, export_command, used_bytes
 from benchmarks.load import Traffic
 from benchmarks.results import Result, Table, figure
 from benchmarks.servers import Server, serving
 from benchmarks.workload import MODEL, WrongAnswerError
 
 _TRAINER = (sys.executable, "-m", "benchmarks.trainer")
-Samples = dict[str, list[tuple[float, float]]]  # Each with the share of the time that had passed.
+Samples = dict[str, list[float]]
 
 
 def run(bench: Bench) -> Iterator[Result | Table]:
+    if "lmdb" in bench.backends:
+        yield from _commits(bench)
+        yield from _many_tables(bench)
     columns = {}
-    for backend, name in BACKENDS.items():
-        seconds = max(10, bench.rows * 3 // (5000 if backend == "lmdb" else 100_000))
-        results = list(_results(bench, _measure(bench, backend, seconds), is_long=backend == "lmdb"))
+    for backend, name in bench.backends.items():
+        results = list(_results(bench, _measure(bench, backend, max(10, bench.rows // 100_000))))
         columns[name] = {result.measure: figure(result.value) for result in results}
         for result in results:
             result.measure += f", {name}"
         yield from results
-    rows = [[measure, *(column.get(measure, "") for column in columns.values())] for measure in columns["LMDB"]]
-    yield Table(["Of a stream", *columns], rows)
+    measures = next(iter(columns.values()))
+    yield Table(["Of a stream", *columns], [[one, *(column[one] for column in columns.values())] for one in measures])
+
+
+def _trained(kind: str, url: str, *numbers: int, side: str = TODAY) -> list[dict[str, float]]:
+    return list(map(json.loads, execute(*_TRAINER, kind, url, *numbers, side=side).splitlines()))
+
+
+def _commits(bench: Bench) -> Iterator[Result]:
+    def milliseconds(url: str, side: str, count: int = 40) -> float:
+        return 1000 * median(push["commit"] for push in _trained("commits", url, bench.rows, count, side=side))
+
+    with ExitStack() as stack:
+        sides, contenders = {"new": TODAY, "old": TODAY, RELEASE: RELEASE}, {}
+        for name, side in sides.items():
+            url = stack.enter_context(bench.store("lmdb"))
+            source = bench.checkpoint(*trainer.tables(bench.rows))
+            execute(*export_command(source, url, "--run", trainer.RUN, "--step", 0), side=side)
+            contenders[name] = partial(milliseconds, url, side)
+        contenders["old"](max(1, bench.rows * 3 // 5000))
+        costs = bench.interleave(contenders)
+    yield Result("A commit", "ms", costs["new"], RELEASE, costs[RELEASE], at_least=2, inverse=True)
+    yield Result("A commit after 20 minutes' worth", "ms", costs["old"], "at first", costs["new"], at_most=1.1)
+
+
+def _many_tables(bench: Bench) -> Iterator[Result]:
+    def wide(tables: int, side: str = TODAY) -> dict[str, float]:
+        with bench.store("lmdb") as url:
+            return _trained("wide", url, tables, side=side)[0]
+
+    tables = min(260, bench.rows // 1000)
+    ours, theirs, more = wide(tables), wide(tables, RELEASE), wide(10 * tables)
+    yield Result(f"A commit of one row on {tables} tables stores", "KiB", [ours["stored"] / 1024], at_most=16)
+    yield Result("The same", "KiB", [ours["stored"] / 1024], RELEASE, [theirs["stored"] / 1024], inverse=True)
+    seconds = [ours["catching up"]]
+    yield Result(f"Catching up {tables} tables", "s", seconds, RELEASE, [theirs["catching up"]], inverse=True)
+    yield Result("Catching up ten times as many", "s", [more["catching up"]], "those", seconds, at_most=12)
 
 
 def _measure(bench: Bench, backend: str, seconds: int) -> Samples:
-    tables, samples = trainer.tables(bench.rows), defaultdict[str, list[tuple[float, float]]](list)
+    tables, samples = trainer.tables(bench.rows), defaultdict[str, list[float]](list)
     source, traffic = bench.checkpoint(*tables), Traffic({t: 200 if n % 2 else 1 for n, t in enumerate(tables)})
-    with bench.store(backend) as url:
-        execute(*export_command(source, url), side=RELEASE)
-        with serving(url, side=RELEASE) as server, ThreadPoolExecutor(1) as thread:
-            deltas = thread.submit(execute, *_TRAINER, "deltas", url, bench.rows, min(seconds, 30), side=RELEASE)
-            while not deltas.done():
-                traffic.cost(bench, server)
-        samples["delta"] = [(0, json.loads(line)["commit"]) for line in deltas.result().splitlines()]
-
     with ExitStack() as stack:
         url, resting = stack.enter_context(bench.store(backend)), bench.exported(backend, *tables)
         execute(*export_command(source, url, "--run", trainer.RUN, "--step", 0))
@@ -64,26 +96,25 @@ def _measure(bench: Bench, backend: str, seconds: int) -> Samples:
         servers = {name: stack.enter_context(serving(*start)) for name, start in starts.items()}
         for server in servers.values():
             _round(bench, traffic, server)
-        samples["bytes"].append((0, used_bytes(url)))
+        at_first = used_bytes(url)
 
         command = map(str, (*_TRAINER, "stream", url, bench.rows, seconds, servers["streamed"].port))
         training = stack.enter_context(subprocess.Popen(list(command), cwd=ROOT, stdout=subprocess.PIPE, text=True))
         stack.callback(training.kill)
-        threads, begun, full_step = stack.enter_context(ThreadPoolExecutor(2)), time.monotonic(), seconds * 2 // 5
+        threads, full_step = stack.enter_context(ThreadPoolExecutor(2)), seconds * 2 // 5
         pushes = threads.submit(lambda: [json.loads(line) for line in training.stdout or ()])
 
         def export_in_the_middle() -> None:
             with kvexport.open_store(url) as store:
                 while (step := store.history(MODEL).versions[-1].step or 0) < seconds // 2 and training.poll() is None:
                     time.sleep(0.5)
-            samples["grown"].append((step, _size(url) - samples["bytes"][0][1]))
+            samples["grown"] = [step, _size(url) - at_first]
             execute(*export_command(source, url, "--run", trainer.RUN, "--step", full_step))
 
         exported = threads.submit(export_in_the_middle)
         try:
             while training.poll() is None:
-                _sample(bench, traffic, servers, samples, (time.monotonic() - begun) / seconds)
-                samples["bytes"].append(((time.monotonic() - begun) / seconds, _size(url)))
+                _sample(bench, traffic, servers, samples)
         finally:
             training.kill()
         exported.result()
@@ -91,18 +122,15 @@ def _measure(bench: Bench, backend: str, seconds: int) -> Samples:
             raise RuntimeError(f"the trainer ended after {len(pushes.result())} of {seconds} pushes")
         for push in pushes.result():
             for measure, value in push.items():
-                samples[measure].append((push["step"] / seconds, value))
+                samples[measure].append(value)
         _check_steps(bench, url, range(full_step + 1, seconds + 1))
     return samples
 
 
-def _sample(bench: Bench, traffic: Traffic, servers: dict[str, Server], samples: Samples, at: float) -> None:
+def _sample(bench: Bench, traffic: Traffic, servers: dict[str, Server], samples: Samples) -> None:
     for name, server in servers.items():
         rate, hit_rate = _round(bench, traffic, server)
-        samples[name].append((at, hit_rate if "tier" in name else rate))
-    memory = servers["streamed"].process.memory_info()
-    samples["server rss"].append((at, memory.rss - memory.shared))
-    samples["server descriptors"].append((at, servers["streamed"].process.num_fds()))
+        samples[name].append(hit_rate if "tier" in name else rate)
 
 
 def _round(bench: Bench, traffic: Traffic, server: Server) -> tuple[float, float]:
@@ -134,39 +162,19 @@ def _check_steps(bench: Bench, url: str, steps: range) -> None:
                 raise WrongAnswerError(f"{table.name} is not the full export with the later steps over it")
 
 
-def _results(bench: Bench, samples: Samples, *, is_long: bool) -> Iterator[Result]:
-    def of(measure: str, start: float = 0, stop: float = 9, scale: float = 1) -> list[float]:
-        return [scale * v for at, v in samples[measure] if start <= at <= stop] or [scale * samples[measure][-1][1]]
+def _results(bench: Bench, samples: Samples) -> Iterator[Result]:
+    def of(measure: str, scale: float = 1) -> list[float]:
+        return [scale * value for value in samples[measure]]
 
-    commits, served = of("commit", scale=1000), of("served", scale=1000)
-    yield Result("A commit, ms", "ms", commits)
-    yield Result(
-        "Times cheaper than the first release's delta", "ms", commits, RELEASE, of("delta", scale=1000), 4, inverse=True
-    )
+    served = of("served", scale=1000)
+    yield Result("A commit under lookups, ms", "ms", of("commit", scale=1000))
     yield Result("Training waits for its calls, ms", "ms", of("stall", scale=1000))
     yield Result("From flush to served, p50 in ms", "ms", served)
-    yield Result("From flush to served, p99 in ms", "ms", [float(np.percentile(served, 99))], at_most=1000)
+    yield Result("From flush to served, p99 in ms", "ms", [float(np.percentile(served, 99))], at_most=500)
     rates = [mean(of("streamed"))], "at rest", [mean(of("at rest"))]
     yield Result("Lookups, against those at rest", "requests/s", *rates, at_least=0.8)
     hit_rates = [mean(of("tier"))], "at rest", [mean(of("tier at rest"))]
     yield Result("The memory tier's hit rate, against that at rest", "", *hit_rates, at_least=0.95)
-    ((pushes, grown),) = samples["grown"]
+    pushes, grown = samples["grown"]
     carried = pushes * 26 * trainer.rows_a_table(bench.rows) * (8 + 4 * 32)
     yield Result("Growth, against the rows carried", "MB", [grown / 1e6], "carried", [carried / 1e6], at_most=2)
-    if not is_long:
-        return
-    start = of("commit", 0, 0.1, 1000)
-    yield Result(
-        "A commit at the end, against the start", "ms", of("commit", 0.9, 1, 1000), "start", start, at_most=1.1
-    )
-    yield Result("The same in the middle, with all versions kept", "ms", of("commit", 0.4, 0.5, 1000), "start", start)
-    for measure, what, unit, scale in (
-        ("bytes", "The store", "MB", 1e-6),
-        ("rss", "The trainer's own memory", "MB", 1e-6),
-        ("server rss", "The server's own memory", "MB", 1e-6),
-        ("descriptors", "The trainer's descriptors", "", 1),
-        ("server descriptors", "The server's descriptors", "", 1),
-    ):
-        early = (0.6, 0.8) if measure == "bytes" else (0.1, 0.5)
-        peaks = [max(of(measure, 0.8, scale=scale))], "earlier", [max(of(measure, *early, scale))]
-        yield Result(f"{what}: its peak in the last fifth, against before", unit, *peaks, at_most=1.25)

@@ -101,7 +101,7 @@ class _Rounds:
     def _last_round(self, seconds: float) -> Report:
         self._lease.take_turn(seconds)
         with Lease.begin(self._model, LIVE) as pin:
-            self._lay_over(self._later(head := pin.pending.base), is_last=True)
+            self._lay_over(self._later(head := pin.pending.base))
         assert head
         self._lease.pending, self._report.held_back = replace(self._lease.pending, head=head), []
         origin, erasure = Origin(step=head.step, run=head.run, streamed=True), self._erased.erasure
@@ -112,15 +112,14 @@ class _Rounds:
             raise _StartOverError from error
         return self._report
 
-    def _lay_over(self, later: LaterSteps, *, is_last: bool = False) -> None:
+    def _lay_over(self, later: LaterSteps) -> None:
         for chunk in _chunks(later.updates(self._draft)):
             names = self._draft.names
             try:
                 fitted = [update for ours in names.by_table(map(names.refitted, chunk)).values() for update in ours]
             except ValueError as error:
                 raise CheckpointError(f"the rows that its run has streamed since do not fit it: {error}") from None
-            erased = self._erased.tables
-            manifest = lay_over(self._workspace, self._draft, fitted, erased, self._report, may_batch=is_last)
+            manifest = lay_over(self._workspace, self._draft, fitted, later.nbytes, self._erased.tables, self._report)
             self._draft = self._draft.changed(manifest)
         self._laid = later
 

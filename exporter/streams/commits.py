@@ -157,7 +157,7 @@ class Committer:
             lease.keep()
             workspace = Workspace(self._model, lease.export, lease.pending.scratch)
             erased, report = read_erased(self._model, catalog), Report(self._model.name, warnings=self._notes.warnings)
-            manifest = lay_over(workspace, base, updates, erased.tables, report)
+            manifest = lay_over(workspace, base, updates, group.nbytes, erased.tables, report)
             step = max([step, *(int(update.steps.max()) for update in updates)])
             origin = Origin(step=None if step == NO_STEP else step, run=self.run.name, streamed=True)
             erasure = min(erased.erasure, head.version.erasure) if head.version else erased.erasure

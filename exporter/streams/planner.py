@@ -27,7 +27,7 @@ from kvexport.tables.stored import StoredEntry
 from kvexport.workers.tasks import HERE, Runner
 from kvexport.workers.workspace import Workspace
 from kvexport.writer.batched import into_batch
-from kvexport.writer.changes import Changes, Sink, into_layers, write
+from kvexport.writer.changes import Changes, into_layers, write
 from kvexport.writer.feeds.held import HeldFeed, records_of
 from kvexport.writer.forms import choose
 from kvexport.writer.gate import act
@@ -46,21 +46,21 @@ _STEPS_OF: dict[Call, StepsOf] = {
 
 
 def lay_over(
-    workspace: Workspace,
-    head: Head,
-    updates: Sequence[Update],
-    erasures: Erasures,
-    report: Report,
-    *,
-    may_batch: bool = True,
+    workspace: Workspace, head: Head, updates: Sequence[Update], nbytes: int, erasures: Erasures, report: Report
 ) -> Manifest:
-    """The updates must be fitted to the head, and their row numbers mean the same there as to the trainer."""
-    names, stored = head.names, head.entries
-    is_batched = may_batch and sum(update.nbytes for update in updates) <= MAX_BATCH_BYTES
-    changes = _Planner(names, stored, is_batched).changes(updates)
-    act(new_entries(changes.plans, names.manifest.entries) if names.manifest.entries else (), report)
-    sink: Sink = partial(into_layers, Runner(workspace, HERE), report)
-    return write(workspace, changes, erasures, partial(into_batch, workspace, stored, report) if is_batched else sink)
+    """The updates must be fitted to the head, and their row numbers mean the same there as to the trainer.
+
+    `nbytes` is the size of all that is to be written, of which they may be a part.
+    """
+    is_batched = nbytes <= MAX_BATCH_BYTES
+    changes = _Planner(head.names, head.entries, is_batched).changes(updates)
+    act(new_entries(changes.plans, head.manifest.entries) if head.manifest.entries else (), report)
+    if is_batched:
+        return write(workspace, changes, erasures, partial(into_batch, workspace, head.entries, report))
+    for plan in changes.plans:  # Small entries share a segment, which each would otherwise open anew.
+        if plan.base:
+            head.entries[plan.name].preload()
+    return write(workspace, changes, erasures, partial(into_layers, Runner(workspace, HERE), report))
 
 
 class _Planner:
