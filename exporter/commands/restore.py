@@ -12,8 +12,9 @@ from pathlib import Path
 
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.remote import WEB, RemoteFile
-from kvexport.checkpoints.restored.description import PARQUET_INDEX, Described, Description
+from kvexport.checkpoints.restored.description import PARQUET_INDEX, Description
 from kvexport.checkpoints.restored.parquet import MISSING_PYARROW
+from kvexport.commands.restore_entries import Entries
 from kvexport.commands.restore_safetensors import write_safetensors
 from kvexport.errors import CheckpointError, OptionError
 from kvexport.options import require_local
@@ -29,8 +30,9 @@ def restore(snapshot: Snapshot, out: str | os.PathLike[str], format: str | None 
     """
     target = Location.parse(out)
     format = format or ("parquet" if Path(target.name).suffix == ".parquet" else "safetensors")
-    plain, key_maps = snapshot.without_key_maps(), snapshot.key_maps()
-    description = Description(snapshot.model, snapshot.version, _described(plain), 2 if key_maps else 1, key_maps)
+    plain = Entries(snapshot)
+    key_maps = plain.key_maps
+    description = Description(snapshot.model, snapshot.version, plain.described(), 2 if key_maps else 1, key_maps)
     write = partial(_writer(format), plain, description)
     if target.is_local:
         require_local(str(out).removeprefix("file://"), "--out")
@@ -79,7 +81,7 @@ def _remove(file: RemoteFile) -> None:
         file.remove()
 
 
-def _writer(format: str) -> Callable[[Snapshot, Description, Path], None]:
+def _writer(format: str) -> Callable[[Entries, Description, Path], None]:
     if format not in FORMATS:
         raise ValueError(f"--format takes {' or '.join(FORMATS)}, not {format!r}")
     if format == "safetensors":
@@ -94,12 +96,3 @@ def _writer(format: str) -> Callable[[Snapshot, Description, Path], None]:
 def _refuse_existing(out: Path | Location, exists: object) -> None:
     if exists:
         raise FileExistsError(f"{out} already exists; remove it, or choose another --out")
-
-
-def _described(snapshot: Snapshot) -> list[Described]:
-    entries = []
-    for name, info in {**snapshot.tensors, **snapshot.tables}.items():
-        table = snapshot.tables.get(name)
-        key_type = table.key_type if table and not table.dense else None
-        entries.append(Described(name, info.dtype, info.shape, table is not None, key_type, info.short_name))
-    return entries

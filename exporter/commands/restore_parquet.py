@@ -14,20 +14,20 @@ from msgspec.structs import replace
 
 from kvexport.checkpoints.restored.description import METADATA_KEY, PARQUET_INDEX, Described, Description
 from kvexport.checkpoints.restored.parquet import column_dtype, has_rows
+from kvexport.commands.restore_entries import Entries
 from kvexport.dtypes import Array, dtype_named
-from kvexport.snapshots.snapshot import Snapshot
 
 ROW_GROUP_BYTES = 16 << 20
 
 
-def write_parquet(snapshot: Snapshot, description: Description, path: Path) -> None:
+def write_parquet(source: Entries, description: Description, path: Path) -> None:
     if len(description.entries) == 1 and path.suffix == ".parquet":
-        _write_file(snapshot, description, path)
+        _write_file(source, description, path)
         return
     path.mkdir()
     description = replace(description, entries=list(_with_file_names(description.entries)))
     for entry in description.entries:
-        _write_file(snapshot, description.of_only(entry), path / entry.parts["file"])
+        _write_file(source, description.of_only(entry), path / entry.parts["file"])
     (path / PARQUET_INDEX).write_text(description.encode(), "utf-8")
 
 
@@ -40,18 +40,18 @@ def _with_file_names(entries: list[Described]) -> Iterator[Described]:
         taken.add(stem)
 
 
-def _write_file(snapshot: Snapshot, description: Description, path: Path) -> None:
+def _write_file(source: Entries, description: Description, path: Path) -> None:
     try:
-        _write_columns(snapshot, description, path, pa.string())
+        _write_columns(source, description, path, pa.string())
     except _NotText:
-        _write_columns(snapshot, description, path, pa.binary())
+        _write_columns(source, description, path, pa.binary())
 
 
 class _NotText(Exception):
     """Some string is not UTF-8, which only reading them all can tell."""
 
 
-def _write_columns(snapshot: Snapshot, description: Description, path: Path, text_type: Any) -> None:
+def _write_columns(source: Entries, description: Description, path: Path, text_type: Any) -> None:
     [entry] = description.entries
 
     def column(values: Array) -> Any:
@@ -70,10 +70,10 @@ def _write_columns(snapshot: Snapshot, description: Description, path: Path, tex
     nothing = np.empty(0, dtype_named(entry.dtype))
     if has_rows(entry):
         schema = rows(np.empty(0, dtype_named(entry.key_type or "int64")), nothing).schema
-        tables = (rows(keys, vectors) for keys, vectors in snapshot.scan(entry.name))
+        tables = (rows(keys, vectors) for keys, vectors in source.scan(entry.name))
     else:
         schema = pa.table({"value": column(nothing)}).schema
-        tables = (pa.table({"value": column(block)}) for block in snapshot.tensor_blocks(entry.name))
+        tables = (pa.table({"value": column(block)}) for block in source.tensor_blocks(entry.name))
 
     schema = schema.with_metadata({METADATA_KEY: description.encode()})
     with pq.ParquetWriter(path, schema, use_dictionary=False, write_page_checksum=True) as writer:

@@ -14,20 +14,20 @@ from msgspec.structs import replace
 from kvexport.checkpoints.restored.description import METADATA_KEY, Described, Description
 from kvexport.checkpoints.restored.safetensors import Part, parts_of
 from kvexport.checkpoints.safetensors_header import DTYPES
+from kvexport.commands.restore_entries import Entries
 from kvexport.dtypes import Array, dtype_named, raw_bytes
-from kvexport.snapshots.snapshot import Snapshot
 
 LARGEST_SIZE = 1 << 62  # Stands for sizes that are not yet known, when the header's room is measured.
 
 
-def write_safetensors(snapshot: Snapshot, description: Description, path: Path) -> None:
+def write_safetensors(source: Entries, description: Description, path: Path) -> None:
     entries = list(_with_tensor_names(description.entries))
     metadata = {"format": "pt", METADATA_KEY: replace(description, entries=entries).encode()}
     parts = {entry.parts[role]: part for entry in entries for role, part in parts_of(entry).items()}
     with path.open("wb") as file:
         writer = _SafetensorsWriter(file, parts, metadata)
         for entry in entries:
-            for role, block in _pieces(snapshot, entry):
+            for role, block in _pieces(source, entry):
                 writer.append(entry.parts[role], block)
         writer.finish()
 
@@ -50,7 +50,7 @@ def _unused(name: str, taken: set[str]) -> str:
     return name
 
 
-def _pieces(snapshot: Snapshot, entry: Described) -> Iterator[tuple[str, Array]]:
+def _pieces(source: Entries, entry: Described) -> Iterator[tuple[str, Array]]:
     """The next block of each of an entry's parts, with the part's role."""
     text_size = 0
 
@@ -68,11 +68,11 @@ def _pieces(snapshot: Snapshot, entry: Described) -> Iterator[tuple[str, Array]]
     if "offsets" in entry.parts:
         yield "offsets", np.zeros(1, np.int64)
     if entry.key_type:
-        for keys, vectors in snapshot.scan(entry.name):
+        for keys, vectors in source.scan(entry.name):
             yield from split("keys", keys)
             yield "values", vectors
     else:
-        for block in snapshot.tensor_blocks(entry.name):
+        for block in source.tensor_blocks(entry.name):
             yield from split("values", block)
 
 

@@ -279,7 +279,8 @@ class Life(RuleBasedStateMachine):
     def begin_or_end_a_compaction(self):
         """It stops once its layers are built, so that any steps come before it swaps them in."""
         if self.compacting:
-            return self.end_compaction()
+            self.end_compaction()
+            return
         self.built.may_go_on.clear()
         self.built.clear()
         self.compacting = self.thread.submit(compaction.compact, self.store._model(self.model), Opener())
