@@ -26,15 +26,18 @@ class Names(Mapping[str, str]):
     def __getitem__(self, name: str) -> str:
         if name in self._listed or not isinstance(name, str):
             return self._listed[name]
+        if len(meant := self.meanings(name)) != 1:
+            raise KeyError(name)
+        return next(iter(meant))
+
+    def meanings(self, name: str) -> set[str]:
+        """All that it could stand for with other wrappers."""
         if self._unwrapped is None:
             meanings: dict[str, set[str]] = {}
             for listed, meaning in self._listed.items():
                 meanings.setdefault(unwrapped(listed), set()).add(meaning)
             self._unwrapped = meanings
-        meant = self._unwrapped.get(unwrapped(name), ())
-        if len(meant) != 1:
-            raise KeyError(name)
-        return next(iter(meant))
+        return self._unwrapped.get(unwrapped(name), set())
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._listed)

@@ -15,6 +15,7 @@ from kvexport.keys import Keys, as_keys, as_sequence, guess_key_type
 from kvexport.streams.updates import NOTHING, Call, Update, joined
 from kvexport.tables.tensors import has_whole_rows
 from kvexport.writer.arrays import as_array
+from kvexport.writer.calls import full_name
 from kvexport.writer.staging import MAX_KEY_BYTES, Declared
 
 
@@ -50,7 +51,7 @@ class Names:
 
     def table(self, name: str, *, by_row: bool = False) -> str:
         """A matrix whose ids lie under another name stands for that key map."""
-        full = self._tables.get(name, name)
+        full = full_name(self._tables, name)
         key_map, *others = self._key_maps_over.get(full, [full])
         if others and not by_row:
             raise ValueError(f"it has several kinds of ids; write to {' or '.join(map(repr, [key_map, *others]))}")
@@ -59,7 +60,7 @@ class Names:
     def fitted(self, call: Call, name: str, keys: Keys, values: Any, steps: Array) -> Update:
         """A call under its full name, with keys of the table's type. Row numbers are left to `rows_in`."""
         if call == "add":
-            return self._whole(self._tensors.get(name, name), as_array(values), steps)
+            return self._whole(full_name(self._tensors, name), as_array(values), steps)
         name = self.table(name, by_row=call == "add_rows_by_number")
         entry = self.manifest.entries.get(self.manifest.matrix_of(name))
         given = self._keys(call, name, entry, as_sequence(keys))

@@ -22,9 +22,17 @@ from kvexport.options import checked
 from kvexport.snapshots.snapshot import Snapshot
 from kvexport.tables.stored import StoredEntry
 from kvexport.versions.model import Model
+from kvexport.wrappers import Names
 from kvexport.writer.arrays import as_array
 from kvexport.writer.key_maps import ChangedIds
 from kvexport.writer.staging import Declared, Stager, row_values
+
+
+def full_name(names: Names, name: str) -> str:
+    """One that the base lacks is new, unless it only lacks the wrapper's words that tell several of its names apart."""
+    if name not in names and (meant := names.meanings(name)):
+        raise ValueError(f"it could mean {' or '.join(map(repr, sorted(meant)))}; give the whole name")
+    return names.get(name, name)
 
 
 class Calls:

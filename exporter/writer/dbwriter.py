@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from functools import partial as bound
@@ -27,9 +27,10 @@ from kvexport.versions.lease import Lease
 from kvexport.workers.engines import start_engine, uses_ray
 from kvexport.workers.tasks import Progress, Runner
 from kvexport.workers.workspace import Workspace
+from kvexport.wrappers import Names
 from kvexport.writer.arrays import as_array
 from kvexport.writer.build import build
-from kvexport.writer.calls import Calls
+from kvexport.writer.calls import Calls, full_name
 from kvexport.writer.changes import Changes, into_layers, write
 from kvexport.writer.feeds.slices import ArraySlice
 from kvexport.writer.forms import choose, default_vector
@@ -239,13 +240,13 @@ class DBWriter:
             raise
 
     @contextmanager
-    def _step(self, name: str, full_names: Mapping[str, str]) -> Iterator[str]:
+    def _step(self, name: str, full_names: Names) -> Iterator[str]:
         """One call on an entry. Gives its full name, since in a delta a short one means the base's entry."""
         with self._guarded():
             try:
                 if not (isinstance(name, str) and name.encode()):
                     raise ValueError("a name must be a string that is not empty")
-                yield full_names.get(name, name)
+                yield full_name(full_names, name)
             except CheckpointError:
                 raise
             except (ValueError, FloatingPointError) as error:

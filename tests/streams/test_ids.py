@@ -166,3 +166,20 @@ def test_a_small_commit_stores_little_however_many_tables_there_are(lmdb):
     lmdb.prune("m", keep=1, keep_full=0)
     assert (listed(lmdb), objects(lmdb.location)["manifest"]) == ([2], 2)
     assert served(lmdb, "table0", [1]) + served(lmdb, "table259", [1]) == [2, 1]
+
+
+def test_a_name_with_two_meanings_makes_no_new_table(lmdb):
+    export_ids(lmdb, 100, {"ann": 0}, ["module.emb", "model.emb"])
+    with streaming(lmdb) as stream:
+        for target in (stream, delta := lmdb.writer("m", base="live")):
+            with pytest.raises(kvexport.CheckpointError, match="could mean"):
+                target.add_rows("emb", ["ann"], rows(1))
+        delta.abort()
+
+
+def test_a_copy_of_a_version_that_is_held_back_is_held_back(lmdb):
+    export_ids(lmdb, 100, {"ann": 0})
+    held = export_ids(lmdb, 110, {"ann": 0}, ["other"]).version
+    assert not lmdb.copy("m", lmdb, held, as_model="copied").live
+    lmdb.promote("m", held)
+    assert lmdb.copy("m", lmdb, held, as_model="copied").live
