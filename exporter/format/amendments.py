@@ -16,6 +16,7 @@ def amendment(manifest: Manifest, base: Manifest, base_name: str) -> Manifest:
     """
     parts = (base.entries, manifest.entries), (base.steps, manifest.steps), (base.key_maps, manifest.key_maps)
     extends = all(list(old) == list(new)[: len(old)] for old, new in parts)
+    extends &= base.segments.keys() <= manifest.segments.keys()  # All that a chain names stays with it.
     if not (extends and manifest.log[: len(base.log)] == base.log and manifest.options == base.options):
         return manifest
     kept: dict[str, Kept] = {}
@@ -44,7 +45,7 @@ def amendment(manifest: Manifest, base: Manifest, base_name: str) -> Manifest:
 
 
 def amended(base: Manifest, stored: Manifest) -> Manifest:
-    """The reverse. Its `segments` may list some that it no longer uses."""
+    """The reverse."""
 
     def merged(old: Mapping[str, Entry], changes: Mapping[str, Entry]) -> dict[str, Entry]:
         entries = {**old, **changes}

@@ -99,12 +99,12 @@ def sweep(model: Model, export: str | None = None) -> None:
     names = {name for name in model.shelf.names() if export in (None, export_of(name))}
     catalog = model.catalog()
     names = {name for name in names if export_of(name) not in catalog.pending} - catalog.objects()
-    # One export's objects are found in the newest. Otherwise each manifest is cheap to read after the one before.
-    for version in sorted(catalog.in_use(), key=lambda version: version.number, reverse=export is not None):
+    known = set[str]()
+    for version in sorted(catalog.in_use(), key=lambda version: -version.number):
         if not names:
             break
         try:
-            names -= model.stored(version).objects()
+            names.difference_update(model.objects(version, known))
         except StoreError as error:
             if version not in model.catalog().in_use():  # It was removed or rewritten just now.
                 return sweep(model, export)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple, TypeVar
 
 from kvexport.backends.connect import open_backend
-from kvexport.backends.contract import Backend
+from kvexport.backends.contract import Backend, Shelf
 from kvexport.errors import ConflictError, NotFoundError, StoreError
 from kvexport.format import envelope
 from kvexport.format.amendments import amended, amendment
@@ -103,11 +104,20 @@ class Model:
             chain.append(name)
             documents.append(envelope.load(self.shelf, name, Manifest, f"a part of {what}"))
         manifest = reduce(amended, reversed(documents), base.manifest) if base else reduce(amended, reversed(documents))
-        whole = manifest.with_entries({}, {}) if documents[0].amends else manifest.linked()
-        stored = Stored(whole, (*chain, *(base.chain if base else ())))
+        stored = Stored(manifest.linked(), (*chain, *(base.chain if base else ())))
         if version.streamed and stored.name not in known:
             recent.append(stored)
         return stored
+
+    def objects(self, version: Version, known: set[str]) -> Iterator[str]:
+        """All that its chain of manifests names, but for the `known` manifests, which those that are read join."""
+        name: str | None = version.manifest
+        while name and name not in known:
+            known.add(name)
+            read = _named_by if version.streamed else _named_by.__wrapped__
+            yield name
+            name, objects = read(_Blob(name, self.shelf, f"the manifest of version {version.number} of {self}"))
+            yield from objects
 
     def head(self) -> tuple[Version, Manifest] | None:
         return self.steadily(lambda catalog: (head, self.manifest(head)) if (head := catalog.head()) else None)
@@ -151,6 +161,20 @@ def _unpacked(data: bytes, what: str) -> Catalog:
 def _recent(url: str, model: str) -> deque[Stored]:
     """The streamed manifests that were read last, since the next is likely to amend one of them."""
     return deque(maxlen=4)
+
+
+@dataclass(frozen=True)
+class _Blob:
+    name: str  # It is random, and the blob never changes.
+    shelf: Shelf = field(compare=False)
+    what: str = field(compare=False)
+
+
+@lru_cache(maxsize=4 * MAX_CHAIN)
+def _named_by(blob: _Blob) -> tuple[str | None, tuple[str, ...]]:
+    """What a manifest amends, and its own objects. Each sweep of a streamed model asks that of a thousand."""
+    document = envelope.load(blob.shelf, blob.name, Manifest, blob.what)
+    return document.amends, tuple(document.objects())
 
 
 _shared_backend = lru_cache(maxsize=1)(open_backend)
