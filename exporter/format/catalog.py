@@ -16,7 +16,7 @@ BEHIND = "its run has streamed later steps, which have to be laid over it first"
 COMPACTION, CATCH_UP = "compaction", "catching up"  # Kinds of work in progress.
 
 
-class Version(Struct, frozen=True):
+class Version(Struct, frozen=True, omit_defaults=True, gc=False):
     number: int
     manifest: str  # A random name: a restored store may repeat a number, but never this.
     created: float
@@ -69,7 +69,8 @@ class Catalog(Struct):
     waiting: list[int] = []  # Versions that were held back, each of which has all of the one before. Newest last.
     paused: str | None = None  # The run whose updates wait after a rollback.
     rolled_back: bool = False  # The live version came by a rollback, so whatever stream comes next is paused.
-    streams: dict[str, Pending] = {}  # The open ones, each with its run as its work. They hold nothing back.
+    # The open ones, each with its run as its work. Each is under the id of its next commit, which so needs no lease.
+    streams: dict[str, Pending] = {}
     restarted: int = 0  # The last version with which a trainer started again.
     positions: dict[str, int] = {}  # How far streams have read each of their sources.
     promoted: dict[int, float] = {}  # When versions went live, if that was not when they were made.

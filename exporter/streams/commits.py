@@ -10,21 +10,22 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace as changed
 
+from kvexport.backends.errors import BadObjectError
 from kvexport.dtypes import Array
 from kvexport.erasure.record import read_erased
-from kvexport.errors import CheckpointError
+from kvexport.errors import CheckpointError, ConflictError, EntryError
 from kvexport.findings import note
 from kvexport.format.catalog import Catalog, Version, export_of
 from kvexport.keys import Keys
 from kvexport.options import WriteOptions
+from kvexport.streams import planner
 from kvexport.streams.heads import Head, Run
 from kvexport.streams.names import Names
 from kvexport.streams.numbering import Numbering
-from kvexport.streams.planner import lay_over
 from kvexport.streams.updates import NO_STEP, Call, Update
 from kvexport.tables.opened import Opener
-from kvexport.versions.admission import WAITS, FencedError, patiently
-from kvexport.versions.lease import Lease
+from kvexport.versions.admission import WAITS, FencedError, OvertakenError, patiently
+from kvexport.versions.lease import Lease, is_turn_free
 from kvexport.versions.model import Model
 from kvexport.workers.workspace import Workspace
 from kvexport.writer.gate import act
@@ -100,7 +101,8 @@ class Committer:
     def commit(self, group: Group) -> None:
         """The updates and the positions enter the catalog together, or neither does."""
         self._last_attempt, before = ("", {}, ()), self._held_back
-        patiently(partial(self._attempt, group))
+        if not self._went_at_once(group):
+            patiently(partial(self._in_turn, group))
         for reason in set(self._held_back).intersection(WAITS).difference(before):
             log.warning("what is streamed to %r is stored, but not live: %s", self._model.name, reason)
         if (failed := set(self._held_back) - set(WAITS)) and not set(before) - set(WAITS):
@@ -129,22 +131,35 @@ class Committer:
             self._names = Names(found[1])
             yield self._names
 
-    def _attempt(self, group: Group, seconds: float) -> None:
+    def _went_at_once(self, group: Group) -> bool:
+        """While nobody else writes, a small commit needs no turn, and so only one change of the catalog."""
         catalog = self._model.catalog()
-        if not self.run.has(catalog.head()):  # Before the lease, which a deleted model must not get.
+        is_alone = catalog.head() == self.head.version and is_turn_free(catalog)
+        if not (is_alone and group.nbytes <= planner.MAX_BATCH_BYTES and (lease := self.run.lease(catalog))):
+            return False
+        try:
+            self._write(lease, group, catalog)
+        except BaseException as error:
+            lease.give_up()
+            if isinstance(error, FencedError) or not isinstance(error, ConflictError | BadObjectError | EntryError):
+                raise
+            return False
+        return True
+
+    def _in_turn(self, group: Group, seconds: float) -> None:
+        if not self.run.has(self._model.catalog().head()):  # Before the lease, which a deleted model must not get.
             return self._pass_over(group)
         lease = Lease.in_turn(self._model, seconds)
         try:
+            lease.keep()
             if not self.run.has(lease.pending.base):
-                lease.give_up()
-                return self._pass_over(group)
-            self._write(lease, group)
+                raise OvertakenError("the model was taken back to another run")
+            return self._write(lease, group, self._model.catalog())
         except BaseException:
             lease.give_up()
             raise
 
-    def _write(self, lease: Lease, group: Group) -> None:
-        catalog = self._model.catalog()
+    def _write(self, lease: Lease, group: Group, catalog: Catalog) -> None:
         head = self._move_to(catalog, lease.pending.base)
         base, step = _restarted(head, group)
         tables = base.names.by_table(self._fitted(base, group.updates, step))
@@ -154,10 +169,9 @@ class Committer:
         if not (updates or group.positions or group.restarts):
             lease.give_up()
         else:
-            lease.keep()
             workspace = Workspace(self._model, lease.export, lease.pending.scratch)
             erased, report = read_erased(self._model, catalog), Report(self._model.name, warnings=self._notes.warnings)
-            manifest = lay_over(workspace, base, updates, group.nbytes, erased.tables, report)
+            manifest = planner.lay_over(workspace, base, updates, group.nbytes, erased.tables, report)
             step = max([step, *(int(update.steps.max()) for update in updates)])
             origin = Origin(step=None if step == NO_STEP else step, run=self.run.name, streamed=True)
             erasure = min(erased.erasure, head.version.erasure) if head.version else erased.erasure

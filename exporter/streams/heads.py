@@ -18,7 +18,7 @@ from kvexport.streams.updates import NO_STEP
 from kvexport.tables.opened import Opener
 from kvexport.versions.admission import FencedError
 from kvexport.versions.cleanup import is_abandoned
-from kvexport.versions.lease import new_pending
+from kvexport.versions.lease import Lease, new_pending
 from kvexport.versions.model import Model, Stored
 
 OPEN_SECONDS = 60.0  # A stream on another machine counts as open for this long after a commit.
@@ -97,14 +97,26 @@ class Run:
                 f"Publisher(resync=True) or stream.restart(); or run `{back}`, or export it under a new run"
             )
 
+    def lease(self, catalog: Catalog) -> Lease | None:
+        """The one that its last commit left it, which keeps no base and has no turn."""
+        for export, stream in catalog.streams.items():
+            if stream.owner == self._stream:
+                head = catalog.head()
+                return Lease(self._model, export, replace(stream, base=head, head=head, live=catalog.labels.get(LIVE)))
+        return None
+
     def enter(self, catalog: Catalog) -> None:
-        pending = new_pending(self._model, Catalog(), None)
-        catalog.streams[self._stream] = replace(pending, work=self.name, expires=time.time() + OPEN_SECONDS)
+        self._unlist(catalog)
+        pending = replace(new_pending(self._model, Catalog(), None), owner=self._stream, work=self.name)
+        catalog.streams[uuid.uuid4().hex] = replace(pending, expires=time.time() + OPEN_SECONDS)
 
     def leave(self) -> None:
         with suppress(StoreError):  # It runs out anyway.
-            self._model.update(lambda catalog: catalog.streams.pop(self._stream, None))
+            self._model.update(self._unlist)
+
+    def _unlist(self, catalog: Catalog) -> None:
+        catalog.streams = {export: one for export, one in catalog.streams.items() if one.owner != self._stream}
 
     def _has_other_streams(self, catalog: Catalog) -> bool:
-        others = (stream for name, stream in catalog.streams.items() if name != self._stream)
+        others = (stream for stream in catalog.streams.values() if stream.owner != self._stream)
         return any(stream.work == self.name and not is_abandoned(stream) for stream in others)

@@ -67,7 +67,7 @@ def admit(catalog: Catalog, lease: Lease, admission: Admission) -> Version:
     # A stream goes on while versions are rewritten. Its new ones hide the keys, and are rewritten with the rest.
     if catalog.may_hold_erased(version) and not (version.streamed and lease.pending.base in catalog.versions):
         raise ErasedError(f"keys were erased from {lease.model} while this version was being written")
-    del catalog.pending[lease.export]
+    catalog.pending.pop(lease.export, None)
     head, passed = catalog.head(), not version.held_back
     reasons = [] if admission.stage else _reasons_to_wait(catalog, version, lease.pending.head)
     version = replace(version, number=catalog.next_version, held_back=(*version.held_back, *reasons))

@@ -54,7 +54,7 @@ def delete_model(model: Model) -> list[int]:
         numbers, pending = [version.number for version in catalog.versions], catalog.pending
         catalog.forget(set(numbers))
         catalog.labels, catalog.pending, catalog.hold, catalog.removed = {}, {}, False, []
-        catalog.paused, catalog.rolled_back, catalog.positions = None, False, {}
+        catalog.paused, catalog.rolled_back, catalog.positions, catalog.streams = None, False, {}, {}
         return numbers, pending
 
     numbers, ended = model.update(empty)
@@ -82,6 +82,7 @@ def discard(model: Model, export: str, pending: Pending) -> None:
         ours = catalog.pending.get(export, pending).owner == pending.owner
         if ours:
             catalog.pending.pop(export, None)
+            catalog.streams.pop(export, None)
         return ours
 
     ours = True
@@ -98,7 +99,8 @@ def sweep(model: Model, export: str | None = None) -> None:
     # Names first: an export registers before it writes, so the catalog read next knows the owner of each.
     names = {name for name in model.shelf.names() if export in (None, export_of(name))}
     catalog = model.catalog()
-    names = {name for name in names if export_of(name) not in catalog.pending} - catalog.objects()
+    working = catalog.pending | catalog.streams
+    names = {name for name in names if export_of(name) not in working} - catalog.objects()
     known = set[str]()
     for version in sorted(catalog.in_use(), key=lambda version: -version.number):
         if not names:

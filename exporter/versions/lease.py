@@ -134,7 +134,7 @@ class Lease:
         return pending
 
     def check(self, catalog: Catalog) -> None:
-        if not self._holds(catalog):
+        if not self.holds(catalog):
             raise ConflictError(
                 f"this export to {self.model} is no longer registered: it was committed, resumed or cleaned up "
                 "elsewhere, or the store lost data. Nothing went live; export again"
@@ -154,12 +154,13 @@ class Lease:
             with suppress(StoreError):
                 discard(self.model, self.export, self.pending)
 
-    def _holds(self, catalog: Catalog) -> bool:
-        return self.export in catalog.pending and catalog.pending[self.export].owner == self.pending.owner
+    def holds(self, catalog: Catalog) -> bool:
+        listed = catalog.pending.get(self.export) or catalog.streams.get(self.export)
+        return listed is not None and listed.owner == self.pending.owner
 
     def _renew(self) -> None:
         def extend(catalog: Catalog) -> None:
-            if self._holds(catalog):
+            if self.holds(catalog):
                 catalog.pending[self.export] = _renewed(catalog.pending[self.export])
 
         while not self._released.wait(_RENEW_SECONDS):

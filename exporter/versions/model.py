@@ -59,6 +59,7 @@ class Model:
         self.backend = backend
         self.name = check_name(name, "model")
         self.shelf = backend.shelf(name)
+        self._memory = _memory_of(address.url, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.address, self.name)
@@ -78,7 +79,8 @@ class Model:
             result = change(catalog)
             if catalog == unchanged:
                 return result
-            if self.shelf.swap_catalog(before, envelope.pack(catalog, catalog.requires())):
+            if self.shelf.swap_catalog(before, after := envelope.pack(catalog, catalog.requires())):
+                self._memory.catalog = after, catalog.copy()
                 return result
 
     def steadily(self, read: Callable[[Catalog], Result]) -> Result:
@@ -97,7 +99,7 @@ class Model:
 
     def stored(self, version: Version) -> Stored:
         """Its own blob is always read, so that a version that is gone or damaged says so."""
-        what, recent = f"the manifest of version {version.number} of {self}", _recent(self.address.url, self.name)
+        what, recent = f"the manifest of version {version.number} of {self}", self._memory.manifests
         chain, documents = [version.manifest], [envelope.load(self.shelf, version.manifest, Manifest, what)]
         base, known = None, {stored.name: stored for stored in recent.copy()}
         while (name := documents[-1].amends) and not (base := known.get(name)):
@@ -148,19 +150,26 @@ class Model:
         return version
 
     def _decode(self, data: bytes | None) -> Catalog:
-        return Catalog() if data is None else _unpacked(data, f"the catalog of {self}").copy()
+        if data is None:
+            return Catalog()
+        if (last := self._memory.catalog) is None or last[0] != data:
+            last = self._memory.catalog = data, envelope.unpack(data, Catalog, f"the catalog of {self}")
+        return last[1].copy()
 
 
-@lru_cache(maxsize=16)
-def _unpacked(data: bytes, what: str) -> Catalog:
-    """A catalog is read far more often than it changes, and a stream's lists many versions."""
-    return envelope.unpack(data, Catalog, what)
+@dataclass
+class _Memory:
+    """What was last read of one model."""
+
+    # It is read far more often than it changes, and a stream's lists many versions.
+    catalog: tuple[bytes, Catalog] | None = None
+    # The next streamed manifest is likely to amend one of these.
+    manifests: deque[Stored] = field(default_factory=lambda: deque(maxlen=4))
 
 
 @lru_cache(maxsize=1024)
-def _recent(url: str, model: str) -> deque[Stored]:
-    """The streamed manifests that were read last, since the next is likely to amend one of them."""
-    return deque(maxlen=4)
+def _memory_of(url: str, model: str) -> _Memory:
+    return _Memory()
 
 
 @dataclass(frozen=True)

@@ -144,7 +144,7 @@ def _enter(
     admission = Admission(version, options.label, bool(options.stage), adds_up, live)
 
     def enter(catalog: Catalog) -> tuple[Version, Stored, Catalog]:
-        is_new = lease.export in catalog.pending  # Otherwise only the reply to an earlier attempt was lost.
+        is_new = lease.holds(catalog)  # Otherwise only the reply to an earlier attempt was lost.
         entered = admit(catalog, lease, admission)
         if draft.also and is_new:
             draft.also(catalog, entered)
