@@ -177,6 +177,7 @@ class Committer:
             erasure = min(erased.erasure, head.version.erasure) if head.version else erased.erasure
             also = partial(self._enter, group, NO_STEP if base is head else base.full_step)
             draft = Draft(manifest, head.manifest, origin, head.version is not None, (), erasure, head.stored, also)
+            draft.restarts = group.restarts
             version, stored = publish(lease, workspace, draft, self._options, report)
             self.run.has(version)
             self.head = Head(self._model, self._opener, version, head.rewinds, stored)

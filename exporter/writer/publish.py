@@ -64,6 +64,7 @@ class Draft:
     erasure: int  # It holds no key of the erasures up to this one.
     amends: Stored | None = None  # Its manifest is stored as what differs from this one.
     also: Callable[[Catalog, Version], None] | None = None  # What else changes in the catalog with it.
+    restarts: bool = False  # It drops streamed steps on purpose, so it is judged by the full version under them.
 
 
 def publish(
@@ -159,7 +160,7 @@ def _live(lease: Lease, draft: Draft, new: Version) -> tuple[Version | None, Man
     """The live version, and what the new one is to be compared with. A damaged one must not keep out its successor."""
     catalog = lease.model.catalog()
     live = catalog.find(LIVE)
-    if live is None or live == lease.pending.base:
+    if live is None or (live == lease.pending.base and not draft.restarts):
         return live, draft.base if live else None
     compared = live
     if is_behind(catalog, new):  # It will get the tables and rows that were streamed, so it does not lose those.

@@ -183,3 +183,13 @@ def test_a_copy_of_a_version_that_is_held_back_is_held_back(lmdb):
     assert not lmdb.copy("m", lmdb, held, as_model="copied").live
     lmdb.promote("m", held)
     assert lmdb.copy("m", lmdb, held, as_model="copied").live
+
+
+def test_a_restart_may_drop_all_the_ids_that_were_streamed(lmdb):
+    export_ids(lmdb, 100, {"ann": 0})
+    with streaming(lmdb) as stream:
+        stream.add_rows("emb", IDS, rows(1, 1, 1, 1), step=110)
+        stream.flush()
+        with stream.restart():
+            stream.delete_rows("emb", IDS[1:])
+    assert served(lmdb, "emb", IDS) == [1, None, None, None]
