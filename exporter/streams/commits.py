@@ -191,6 +191,8 @@ class Committer:
             if catalog.rewinds != self.head.rewinds:
                 self._rolled_back = [self.head.names, *self._rolled_back[:3]]
             self.head = Head.of(self._model, self._opener, catalog, version)
+            self._names, tables = self.head.names, self.head.manifest.table_names()  # A wrapper may have renamed some.
+            self._numberings = {tables.get(table, table): one for table, one in self._numberings.items()}
         return self.head
 
     def _fitted(self, head: Head, updates: Sequence[Update], step: int) -> Iterator[Update]:

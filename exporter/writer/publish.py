@@ -163,7 +163,7 @@ def _live(lease: Lease, draft: Draft, new: Version) -> tuple[Version | None, Man
     if live is None or (live == lease.pending.base and not draft.restarts):
         return live, draft.base if live else None
     compared = live
-    if is_behind(catalog, new):  # It will get the tables and rows that were streamed, so it does not lose those.
+    if is_behind(catalog, new) or draft.restarts:  # It will get what was streamed, or is meant to drop that.
         line = {live.full, live.number, *catalog.previously_live}
         stored = [v for v in catalog.versions if v.number in line and v.full == live.full and not v.streamed]
         compared = stored[-1] if stored else live

@@ -100,11 +100,12 @@ def test_shared_ids_stay_shared_and_an_erasure_parts_them(lmdb, tmp_path):
 def test_later_steps_reach_a_table_whose_name_gained_a_wrapper(lmdb):
     export_ids(lmdb, 100, {"ann": 0, "bob": 1})
     with streaming(lmdb) as stream:
-        stream.add_rows("emb", ["bob"], rows(1), step=120)
+        stream.add_rows("emb", [1], rows(1), step=120, by_row=True)
         stream.flush()
-        assert export_ids(lmdb, 110, {"ann": 0, "bob": 1}, ["_orig_mod.emb"]).live
+        assert export_ids(lmdb, 110, {"ann": 1, "bob": 0}, ["_orig_mod.emb"]).live
+        stream.add_rows("emb", [1], rows(3), step=130, by_row=True)
         stream.add_rows("emb", ["cy"], rows(2), step=130)
-    assert (list(lmdb.snapshot("m").tables), served(lmdb, "emb", IDS)) == (["_orig_mod.emb"], [110, 1, 2, None])
+    assert (list(lmdb.snapshot("m").tables), served(lmdb, "emb", IDS)) == (["_orig_mod.emb"], [111, 3, 2, None])
 
 
 def test_a_rollback_holds_and_ends_no_stream_whatever_it_takes_away(lmdb):
