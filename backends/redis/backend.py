@@ -71,7 +71,7 @@ class RedisShelf(Objects):
         swap = script(_SWAP, self._keys.catalogs, self._model, os.urandom(8).hex(), new, *condition)
         return bool(self.dispatcher.run([swap], Replicas.AWAIT)[0])
 
-    def create_segment(self, name: str, buckets: range, *, packed: bool = False) -> SegmentWriter:
+    def create_segment(self, name: str, buckets: range) -> SegmentWriter:
         return segments.RedisSegmentWriter(self, name, buckets)
 
     def open_segment(self, name: str) -> Segment:

@@ -27,7 +27,7 @@ from kvexport.writer.sort.in_file import RowsInFile
 LARGE_BYTES = 1 << 20  # Smaller ones are quicker to stage than to find the rows of.
 _MOST_TABLE_BYTES = 1 << 30  # Each sorted stretch takes a pass over the file, so beyond this, staging is quicker.
 _LEAST_ROW_BYTES = 64
-_MAPPED_BYTES = 16 << 20  # This much of a file is mapped at a time, and counts as a worker's memory.
+_MAPPED_BYTES = 12 << 20  # This much of a file is mapped at a time, and counts as a worker's memory.
 
 
 @dataclass(frozen=True)

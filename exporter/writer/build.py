@@ -139,7 +139,7 @@ def _write_segment(workspace: Workspace, placed: Placed) -> Receipt:
     """A task."""
     shelf, receipt = workspace.model.shelf, Receipt(workspace.new_name("segment"))
     buckets = [layer.bucket(index) for share, layer, _ in placed for index in layer.indexes(share.span)]
-    with closing(shelf.create_segment(receipt.segment, range(buckets[0], buckets[-1] + 1), packed=True)) as writer:
+    with closing(shelf.create_segment(receipt.segment, range(buckets[0], buckets[-1] + 1))) as writer:
         for share, layer, load in placed:
             _write_share(workspace, writer, share, replace(layer, segments=(receipt.segment,)), load, receipt)
         writer.seal()

@@ -27,6 +27,7 @@ from kvexport.writer.sort.spool import Spool, Spooled
 RUN_BYTES = 15 << 20
 SORT_BYTES = 8 << 20
 MAX_SORT_BYTES = 36 << 20
+_BATCH_BYTES = 3 << 19
 _SORT_OVERHEAD = 32  # Bytes a record, for the sort's own arrays.
 _TEXT_OVERHEAD = 100  # And for a string key's objects.
 
@@ -126,14 +127,17 @@ def size_of(runs: Sequence[Run]) -> Totals:
 def sorted_records(workspace: Workspace, runs: Sequence[Run], span: range, byte: int = 0) -> Iterator[Records]:
     """The records of runs that were clipped to `span`, by code, then by arrival. No code spans two batches."""
     memory = sum((run.memory() for run in runs), np.zeros(len(span), np.int64)).tolist()
-    # Each reading goes through all of a file that rows have stayed in, so it takes as many as it may.
-    most = MAX_SORT_BYTES if any(run.in_file for run in runs) else SORT_BYTES
-    for small, size in _small_spans(span, memory, most):
+    most = SORT_BYTES
+    if any(run.in_file for run in runs):  # Each span takes a pass over the file. Pages need more memory than slabs.
+        most = MAX_SORT_BYTES if workspace.model.backend.in_place else MAX_SORT_BYTES // 2
+    small_spans = list(_small_spans(span, memory, most))
+    room = np.empty(min(max((size for _, size in small_spans), default=0), MAX_SORT_BYTES), np.uint8)
+    for small, size in small_spans:
         clipped = [run.clip(small) for run in runs]
         if size > MAX_SORT_BYTES and byte < 7:
             yield from _sorted_by_next_byte(workspace, clipped, byte + 1)
         else:
-            yield from _sorted(workspace, clipped)
+            yield from _sorted(workspace, clipped, room)
 
 
 def _small_spans(span: range, memory: list[int], most: int) -> Iterator[tuple[range, int]]:
@@ -160,14 +164,17 @@ def _sorted_by_next_byte(workspace: Workspace, runs: Sequence[Run], byte: int) -
     workspace.scratch.remove({kept.blob for run in writer.runs for kept in (run.rows, run.texts) if kept})
 
 
-def _sorted(workspace: Workspace, runs: Sequence[Run]) -> Iterator[Records]:
+def _sorted(workspace: Workspace, runs: Sequence[Run], room: Array | None = None) -> Iterator[Records]:
+    """The values are put in order in `room` if they fit. Each batch is a copy, so it can be used again."""
     arrived = [run.read(workspace) for run in runs]
     keys = _without_values(arrived)
     order = keys.codes.argsort()
     codes = keys.codes[order]
     if (codes[1:] == codes[:-1]).any():  # A stable sort is several times slower, and only repeats need it.
         order = keys.codes.argsort(kind="stable")
-    values = np.empty((len(order), runs[0].row_bytes), np.uint8)
+    nbytes = len(order) * runs[0].row_bytes
+    values = np.empty(nbytes, np.uint8) if room is None or len(room) < nbytes else room[:nbytes]
+    values = values.reshape(len(order), runs[0].row_bytes)
     for run, batch, places in zip(runs, arrived, _destinations(order, arrived), strict=True):
         if run.in_file:
             numbers = batch.values.copy().view(ROW_NUMBER).ravel()
@@ -175,9 +182,8 @@ def _sorted(workspace: Workspace, runs: Sequence[Run]) -> Iterator[Records]:
         else:
             copy_rows(batch.values, np.arange(len(batch)), values, places)
     keys = keys[order]
-    cuts = codes.searchsorted(codes[[batch.start for batch in batches_of(len(codes), values.shape[1])]])
+    cuts = codes.searchsorted(codes[[batch.start for batch in batches_of(len(codes), values.shape[1], _BATCH_BYTES)]])
     batches = (slice(*edges) for edges in pairwise([*dict.fromkeys(cuts.tolist()), len(codes)]))
-    # A view, which its user may keep a while, would keep all the values in memory beside the next ones.
     return (replace(keys[batch], values=values[batch].copy()) for batch in batches)
 
 
