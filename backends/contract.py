@@ -89,7 +89,7 @@ class Shelf(Blobs, Protocol):
     def swap_catalog(self, expected: bytes | None, new: bytes) -> bool:
         """Replace the catalog, atomically and durably, if it is still `expected`. Works on a full store."""
 
-    def create_segment(self, name: str, buckets: range, *, packed: bool = True) -> SegmentWriter:
+    def create_segment(self, name: str, buckets: range) -> SegmentWriter:
         """Start a segment with these buckets (all below MAX_BUCKETS); some may stay empty. Values check themselves."""
 
     def open_segment(self, name: str) -> Segment:

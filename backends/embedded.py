@@ -123,7 +123,7 @@ class EmbeddedShelf(DirectoryBlobs):
                 finally:
                     fcntl.flock(lock, fcntl.LOCK_UN)  # Closing would leave it to a child forked meanwhile.
 
-    def create_segment(self, name: str, buckets: range, *, packed: bool = True) -> SegmentWriter:
+    def create_segment(self, name: str, buckets: range) -> SegmentWriter:
         with self._errors:
             self._prepare()
             return segments.DirectorySegmentWriter(self._path / name, self._backend.driver)

@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from itertools import islice, repeat, takewhile
-from operator import add, itemgetter
+from itertools import islice, takewhile
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -185,4 +185,5 @@ def _data_file(seal: dict[str, Any]) -> str:
 
 
 def _stored_keys(bucket: int, keys: Sequence[bytes]) -> list[bytes]:
-    return list(map(add, repeat(bucket.to_bytes(BUCKET_BYTES, "big")), keys))
+    prefix = bucket.to_bytes(BUCKET_BYTES, "big")
+    return [prefix + key for key in keys]
