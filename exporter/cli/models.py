@@ -42,6 +42,22 @@ def list_(model: str | None, unfolded: bool, store: str | None, as_json: bool) -
 
 @click.command()
 @click.argument("model")
+@reporting
+def events(model: str, store: str | None, as_json: bool) -> None:
+    """Show the last moves of a model's labels, oldest first."""
+    with kvexport.open_store(store) as opened:
+        moves = opened.history(model).events
+    if as_json:
+        print_json({"model": model, "events": moves})
+        return
+    rows = (
+        (f"{e.at.astimezone():%Y-%m-%d %H:%M:%S}", e.command, e.label, e.old or "", e.new or "", e.by) for e in moves
+    )
+    print_table(("WHEN", "COMMAND", "LABEL", "FROM", "TO", "BY"), rows)
+
+
+@click.command()
+@click.argument("model")
 @click.argument("version")
 @click.option("--label", default="live", metavar="NAME", help="The label to move. [default: live]")
 @reporting
@@ -227,4 +243,4 @@ def _written(version: VersionInfo) -> str:
     return size(version.bytes_written) + (f" over {version.base}" if version.base else "")
 
 
-COMMANDS = (list_, promote, unlabel, rollback, resume, verify, diff, prune, delete)
+COMMANDS = (list_, events, promote, unlabel, rollback, resume, verify, diff, prune, delete)

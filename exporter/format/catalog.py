@@ -58,6 +58,17 @@ class Pending(Struct, frozen=True):
     turn: float = 0  # Until this time, other writers that take turns wait for this one.
 
 
+class Event(Struct, frozen=True, array_like=True):
+    """A move of a label."""
+
+    at: float
+    command: str
+    by: str  # user@host
+    label: str
+    old: int | None
+    new: int | None
+
+
 class Catalog(Struct):
     next_version: int = 1
     versions: list[Version] = []
@@ -77,6 +88,7 @@ class Catalog(Struct):
     rewinds: int = 0  # How often a rollback or a promotion has put another version in the head's place.
     erased: str | None = None  # The blob with the record of erased keys.
     erasure: int = 0  # The number of the last erasure.
+    events: list[Event] = []  # The last moves of its labels, oldest first.
 
     def copy(self) -> Catalog:
         members = {name: getattr(self, name) for name in self.__struct_fields__}

@@ -57,7 +57,7 @@ def delete_model(model: Model) -> list[int]:
         catalog.paused, catalog.rolled_back, catalog.positions, catalog.streams = None, False, {}, {}
         return numbers, pending
 
-    numbers, ended = model.update(empty)
+    numbers, ended = model.update(empty, "delete")
     for export, pending in ended.items():
         remove_scratch(export, pending)
     sweep(model)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
 from kvexport.format.catalog import LIVE, Catalog
@@ -27,6 +27,18 @@ class VersionInfo:
 
 
 @dataclass(frozen=True)
+class EventInfo:
+    """A move of a label. `old` is None where it is new, and `new` where it was removed."""
+
+    at: datetime
+    command: str
+    by: str
+    label: str
+    old: int | None
+    new: int | None
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     name: str
     live: int | None
@@ -36,6 +48,7 @@ class ModelInfo:
     exports_in_progress: int  # With those that were killed and not yet pruned.
     paused: str | None = None  # The run whose stream waits after a rollback.
     held: bool = False  # A hold, a pause or a failed check keeps a newer version from going live.
+    events: list[EventInfo] = field(default_factory=list)  # Oldest first.
 
 
 def model_info(name: str, catalog: Catalog) -> ModelInfo:
@@ -61,7 +74,13 @@ def model_info(name: str, catalog: Catalog) -> ModelInfo:
     ]
     live = catalog.labels.get(LIVE)
     held = any(info.held or catalog.hold or catalog.paused for info in versions if info.version > (live or 0))
-    return ModelInfo(name, live, catalog.labels, catalog.hold, versions, len(catalog.pending), catalog.paused, held)
+    events = [
+        EventInfo(datetime.fromtimestamp(e.at, timezone.utc), e.command, e.by, e.label, e.old, e.new)
+        for e in catalog.events
+    ]
+    return ModelInfo(
+        name, live, catalog.labels, catalog.hold, versions, len(catalog.pending), catalog.paused, held, events
+    )
 
 
 def _went_live(catalog: Catalog) -> set[int | None]:

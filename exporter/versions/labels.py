@@ -15,7 +15,7 @@ from kvexport.versions.presence import check_present
 from kvexport.versions.targets import Target
 
 
-def promote(model: Model, wanted: int | str, label: str) -> int | None:
+def promote(model: Model, wanted: int | str, label: str, command: str = "promote") -> int | None:
     """Gives None, and moves nothing, if the version would go live without later steps of its run."""
     check_label(label)
     version = _present(model, lambda model, catalog: model.version(catalog, wanted))
@@ -35,7 +35,7 @@ def promote(model: Model, wanted: int | str, label: str) -> int | None:
             catalog.rewinds += catalog.head() != head
         return number
 
-    return model.update(move)
+    return model.update(move, command)
 
 
 def resume(model: Model) -> int:
@@ -44,7 +44,7 @@ def resume(model: Model) -> int:
     head = catalog.head() or model.version(catalog, LIVE)
     if failed := [reason for reason in head.held_back if reason not in (ON_HOLD, PAUSED)] * bool(catalog.waiting):
         raise ValueError(f"version {head.number} of {model.name!r} would go live, but {failed[0]}; promote a version")
-    promote(model, head.number, LIVE)
+    promote(model, head.number, LIVE, "resume")
     return head.number
 
 
@@ -72,7 +72,9 @@ def rollback(model: Model, target: Target, *, hold: bool) -> int:
         catalog.rewinds += 1
         return True
 
-    while not model.update(partial(move, version := _present(model, target))):
+    while not model.update(
+        partial(move, version := _present(model, target)), "rollback --hold" if hold else "rollback"
+    ):
         pass
     return version.number
 
@@ -85,7 +87,7 @@ def remove_label(model: Model, label: str) -> None:
         if model.require(catalog).labels.pop(label, None) is None:
             raise NotFoundError(f"model {model.name!r} has no label {label!r}", "version")
 
-    model.update(remove)
+    model.update(remove, "unlabel")
 
 
 def _present(model: Model, target: Target) -> Version:

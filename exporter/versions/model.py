@@ -16,6 +16,7 @@ from kvexport.format.amendments import amended, amendment
 from kvexport.format.catalog import Catalog, Version
 from kvexport.format.manifest import Manifest
 from kvexport.names import check_name
+from kvexport.versions.events import record_moves
 
 MAX_CHAIN = 1024  # Of manifests that amend each other. Compaction ends a chain long before.
 _ATTEMPTS = 50  # A stream may prune all the time, and a version be damaged nonetheless.
@@ -70,8 +71,11 @@ class Model:
     def catalog(self) -> Catalog:
         return self._decode(self.shelf.catalog())
 
-    def update(self, change: Callable[[Catalog], Result]) -> Result:
-        """Change the catalog in one atomic step. `change` runs again if another process got there first."""
+    def update(self, change: Callable[[Catalog], Result], command: str = "") -> Result:
+        """Change the catalog in one atomic step. `change` runs again if another process got there first.
+
+        The labels that it moves are recorded under the `command`.
+        """
         while True:
             before = self.shelf.catalog()
             catalog = self._decode(before)
@@ -79,6 +83,7 @@ class Model:
             result = change(catalog)
             if catalog == unchanged:
                 return result
+            record_moves(catalog, unchanged.labels, command)
             if self.shelf.swap_catalog(before, after := envelope.pack(catalog, catalog.requires())):
                 self._memory.catalog = after, catalog.copy()
                 return result
