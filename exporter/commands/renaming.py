@@ -11,6 +11,7 @@ from kvexport.errors import CheckpointError, OptionError
 from kvexport.findings import to_paste
 from kvexport.rules import Rule, RuleSpec, matches, parse_rules
 from kvexport.wrappers import unwrapped
+from kvexport.writer.forms import looks_like_embedding
 
 
 def renamed(checkpoint: Checkpoint, spec: RuleSpec, where: str, *, strict: bool) -> Checkpoint:
@@ -53,6 +54,8 @@ def _names(rule: Rule, short_names: dict[str, str | None]) -> dict[str, str]:
     if old.endswith("*") and new.endswith("*"):
         spellings = ((name, spelling) for name in short_names for spelling in (unwrapped(name), name))
         names = {name: new[:-1] + text[len(old) - 1 :] for name, text in spellings if text.startswith(old[:-1])}
+    elif "*" in new:
+        raise OptionError(f"--rename takes a * in the new name only at the end of both names, not in {new!r}")
     else:
         names = {name: new for name, short in short_names.items() if matches(old, name, short)}
     return {old: names[old]} if old in names else names
@@ -61,6 +64,9 @@ def _names(rule: Rule, short_names: dict[str, str | None]) -> dict[str, str]:
 def _entry(entry: SavedEntry, new: dict[str, str]) -> SavedEntry:
     if isinstance(entry, Tensor) and entry.same_as in new:
         entry = replace(entry, same_as=new[entry.same_as])
+    if isinstance(entry, Tensor) and entry.name in new and entry.embedding is None and len(entry.shape) == 2:
+        was_table = looks_like_embedding(entry.shape, entry.dtype, entry.name, entry.short_name)
+        entry = replace(entry, embedding=was_table or None)
     if entry.name in new:  # Its old short name would be as unsteady as its old name.
         return replace(entry, name=new[entry.name], short_name=None)
     return replace(entry, short_name=None) if entry.short_name in new else entry

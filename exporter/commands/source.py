@@ -14,8 +14,9 @@ from msgspec.structs import replace
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from kvexport.backends.contract import Backend, Load
-from kvexport.checkpoints.checkpoint import Checkpoint, SavedEntry, SavedKeyMap, Table
+from kvexport.checkpoints.checkpoint import Checkpoint, SavedEntry, SavedKeyMap, Table, Tensor
 from kvexport.checkpoints.files import Location
+from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.registry import open_checkpoint
 from kvexport.commands.renaming import renamed
 from kvexport.dtypes import name_of
@@ -62,7 +63,9 @@ class Source:
 
     def _opened(self, *, with_ids: bool) -> Checkpoint:
         checkpoint = open_checkpoint(self.location.path, self.options, with_ids=with_ids)
-        return renamed(checkpoint, self.options.rename, str(self.location), strict=with_ids)
+        self._saved_names, by_row = _names_in(checkpoint), as_list(self.options.by_row)
+        checkpoint = renamed(_by_row(checkpoint, by_row), self.options.rename, str(self.location), strict=with_ids)
+        return _by_row(checkpoint, by_row)
 
     def left_out(self, entry: SavedEntry) -> str | None:
         """Why, if it is."""
@@ -137,10 +140,8 @@ class Source:
 
     def findings(self, given: ExportOptions) -> Iterator[Finding]:
         """The readers' findings that the options have not settled, and those of the `given` options."""
-        by_row, entries = as_list(self.options.by_row), self.checkpoint.entries
-        left_out = {entry.name for entry in entries if self.left_out(entry)}
+        left_out = {entry.name for entry in self.checkpoint.entries if self.left_out(entry)}
         keyed = {saved.matrix for saved in self.checkpoint.key_maps}
-        keyed |= {e.name for e in entries if any(matches(glob, e.name, e.short_name) for glob in by_row)}
         for finding in self.checkpoint.findings:
             if finding.entry not in left_out and not (finding.unless_keyed and finding.entry in keyed):
                 yield finding
@@ -148,12 +149,15 @@ class Source:
 
     def _of_options(self, given: ExportOptions) -> Iterator[Finding]:
         """An inherited glob may outlive its table, but one of --exclude may have lost sight of it."""
-        names = [name for entry in self.checkpoint.entries for name in (entry.name, entry.short_name)]
-        names += [saved.name for saved in self.checkpoint.key_maps]
+        stored = _names_in(self.checkpoint)
         globs = {key: as_list(getattr(given, key)) for key in _GLOBS}
         for key in _PER_TABLE:
             globs[key] = [rule.glob for rule in parse_rules(getattr(given, key), flag(key)) if rule.glob]
         for key, some in globs.items():
+            is_read = hasattr(
+                ReadOptions, key
+            )  # Readers know the checkpoint's names, and all else those after --rename.
+            names = [*self._saved_names, *stored] if key == "by_row" else self._saved_names if is_read else stored
             for glob in some:
                 if not matches(glob, *names):
                     said = to_paste(flag(key), glob)
@@ -190,6 +194,26 @@ class Source:
         """Whether opening it again would give the same, which this tells without reading the ids."""
         files = open_checkpoint(self.location.path, self.options, with_ids=False).files
         return (fingerprint_of(files), fingerprint_of(self.checkpoint.id_files)) == (self._of_files, self._of_ids)
+
+
+def _names_in(checkpoint: Checkpoint) -> list[str | None]:
+    names = [name for entry in checkpoint.entries for name in (entry.name, entry.short_name)]
+    return [*names, *(saved.name for saved in checkpoint.key_maps)]
+
+
+def _by_row(checkpoint: Checkpoint, globs: list[str]) -> Checkpoint:
+    """The globs settle the doubts about ids. A matrix that one picks out is there to be looked up, so it is a table."""
+
+    def matching(some: list[str]) -> set[str]:
+        return {e.name for e in checkpoint.entries if any(matches(glob, e.name, e.short_name) for glob in some)}
+
+    settled, tables = matching(globs), matching([glob for glob in globs if glob != "*"])
+    checkpoint.findings = [one for one in checkpoint.findings if not (one.unless_keyed and one.entry in settled)]
+    checkpoint.entries = [
+        dataclasses.replace(e, embedding=True) if e.name in tables and isinstance(e, Tensor) else e
+        for e in checkpoint.entries
+    ]
+    return checkpoint
 
 
 def declared(entry: SavedEntry) -> Declared:

@@ -54,8 +54,8 @@ class SearchMemory:
         needed, kept = sum(held.nbytes for held in wanted.values()), sum(held.nbytes for _, held in others)
         if needed + (0 if evicting else kept) > self._budget:
             raise RequestError(
-                f"a search of {table!r} needs {needed / 2**20:,.1f} MiB of memory, and the budget is "
-                f"{self._budget / 2**20:,.1f} MiB; raise --search-mb, or search among given keys"
+                f"a search of {table!r} needs {needed / 2**20:,.2f} MiB of memory, and the budget is "
+                f"{self._budget / 2**20:,.2f} MiB; raise --search-mb, or search among given keys"
             )
         for run, held in others:
             if needed + kept > self._budget:

@@ -93,6 +93,7 @@ def _partner(given: Any, dim: int) -> str | Array:
     if isinstance(given, str):
         return given
     wrong = f"a search takes the name of another entry, a vector of {dim} finite numbers, or a list of such vectors"
+    given = given.detach().cpu().double() if hasattr(given, "detach") else given  # A tower's output, in PyTorch.
     listed = np.asarray(given) if hasattr(given, "__array__") else given
     is_batch = _is_nested(listed)
     vectors = [finite_numbers(vector, wrong) for vector in (listed if is_batch else [listed])]

@@ -11,12 +11,13 @@ import numpy as np
 from kvexport.errors import EntryError
 from kvexport.findings import Finding, hold
 from kvexport.format.manifest import Manifest
+from kvexport.format.totals import Totals
 from kvexport.options import PublishOptions
 from kvexport.snapshots.diff import diff_table
 from kvexport.snapshots.snapshot import Snapshot
 from kvexport.versions.model import Model
 from kvexport.writer.contract import Contract
-from kvexport.writer.ties import parted
+from kvexport.writer.ties import parted, resized
 
 MAX_ROW_DROP = 0.5
 _ALLOW_NAN = "(--allow-nan accepts that)"
@@ -27,23 +28,28 @@ class Checks:
     def __init__(self, model: Model, live: Manifest | None, new: Manifest, options: PublishOptions) -> None:
         self._model, self._live, self._new, self._options = model, live or Manifest({}, {}, {}), new, options
 
-    def of_values(self) -> Iterator[Finding]:
-        """A later delta can put these right, by writing over the values."""
+    def of_values(self, *, is_update: bool) -> Iterator[Finding]:
+        """A later delta can put these right. One that adds none is not held for those that were let through."""
         owners = {key_map.added: name for name, key_map in self._new.key_maps.items()}
         for name, entry in () if self._options.allow_nan else self._new.entries.items():
             totals, shown = entry.totals, owners.get(name, name)
-            for rows, kind in ((totals.nan_rows, "NaN"), (totals.infinite_rows, "infinity")):
-                if rows > 0:
+            if not (totals.nan_rows or totals.infinite_rows or totals.nan_chunks or totals.infinite_chunks):
+                continue
+            live = self._live.entries[name].totals if is_update and name in self._live.entries else Totals()
+            counts = (totals.nan_rows, live.nan_rows, "NaN"), (totals.infinite_rows, live.infinite_rows, "infinity")
+            for rows, accepted, kind in counts:
+                if rows > accepted:
                     yield hold(f"{shown!r} has {kind} in {rows} of its {totals.records} rows {_ALLOW_NAN}")
-            if totals.nan_chunks > 0:
+            if totals.nan_chunks > max(live.nan_chunks, 0):
                 yield hold(f"{name!r} has NaN {_ALLOW_NAN}")
             elif totals.infinite_chunks > 0 and self._was_finite(name):
                 yield hold(f"{name!r} has infinity, and had none in the live version {_ALLOW_NAN}")
 
-    def of_changes(self, *, is_update: bool) -> Iterator[Finding]:
+    def of_changes(self, *, is_update: bool, streamed: bool) -> Iterator[Finding]:
         before, after = Contract(self._live), Contract(self._new)
         if not self._options.allow_changes:
             changes = [*before.breaks(after), *(parted(self._live, self._new) if is_update else ())]
+            changes += resized(self._live, self._new) if is_update and not streamed else ()  # A stream goes by id.
             yield from (hold(f"{change} {_ALLOW_CHANGES}") for change in changes)
         for name in before.tables():
             yield from self._of_rows(name, before, after)

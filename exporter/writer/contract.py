@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kvexport.format.manifest import Manifest
+from kvexport.wrappers import unwrapped
 
 
 class Terms(NamedTuple):
@@ -43,10 +44,10 @@ class Contract:
         listed = (name for name, entry in entries.items() if entry.table and not entry.hidden)
         return list(dict.fromkeys([*listed, *self._manifest.key_maps]))
 
-    def short_name(self, table: str) -> str | None:
+    def other_names(self, table: str) -> list[str]:
         entry = self._manifest.entries.get(table)
-        short = entry.short_name if entry else None
-        return short if short and self.names.get(short) == table else None
+        names = (unwrapped(table), entry.short_name if entry else None)
+        return [name for name in names if name and name != table and self.names.get(name) == table]
 
     def terms(self, name: str) -> Terms | None:
         """None if a lookup under that name would fail."""
@@ -70,15 +71,15 @@ class Contract:
 
     def breaks(self, new: Contract) -> Iterator[str]:
         """What callers of this version would no longer get from the new one."""
-        meant: dict[str, str] = {}
+        listed = set(self.names)  # A name that now leads to another of these has lost its own table.
         now_tables = [self.names[name] for name in new.tables() if name in self.names]
         for name in dict.fromkeys([*self.tables(), *now_tables]):
-            before, after, short = self.terms(name), new.terms(name), self.short_name(name)
+            before, after = self.terms(name), new.terms(name)
             if before is None:
                 continue
-            if after is None or meant.setdefault(new.names[name], name) != name:
+            if after is None or (new.names[name] != name and new.names[name] in listed):
                 yield f"the table {name!r} is gone"
             elif changes := list(before.changes(after)):
                 yield f"{name!r} {', and '.join(changes)}"
-            elif short and new.names.get(short) != new.names[name]:
-                yield f"the table {name!r} no longer answers to {short!r}"
+            elif lost := [other for other in self.other_names(name) if new.names.get(other) != new.names[name]]:
+                yield f"the table {name!r} no longer answers to {lost[0]!r}"

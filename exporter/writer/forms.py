@@ -8,7 +8,7 @@ import re
 import numpy as np
 from msgspec.structs import replace
 
-from kvexport.dtypes import dtype_named, is_float
+from kvexport.dtypes import DType, dtype_named, is_float
 from kvexport.errors import CheckpointError
 from kvexport.format.encodings import DTYPE_ENCODINGS
 from kvexport.format.form import MAX_ROW_BYTES, Form
@@ -18,7 +18,7 @@ from kvexport.rules import as_list, matches, parse_rules, rule_for
 from kvexport.writer.staging import Declared
 
 _EMBEDDING = re.compile(r"(?<![a-z])(wte|wpe|bags?|lut)(?![a-z])|(?<!m|s)emb|table|lookup|factors|vectors|^shared\.")
-_LAYER = re.compile(r"kernel|(?<![a-z])(proj|projection|linear|dense|mlp|fc\d*)[._/\d]*(weights?|w)?$")
+_LAYER = re.compile(r"kernel|mask$|(?<![a-z])(proj|projection|linear|dense|mlp|fc\d*)[._/\d]*(weights?|w)?$")
 _STATISTIC = re.compile(r"(running|moving)_(mean|var)|(^|[./])(mean|variance|count)($|[./:])|normalization[^/]*/vars/")
 _TALL_ROWS = 4096
 
@@ -72,14 +72,18 @@ def _is_table(name: str, declared: Declared, options: ContentOptions, base: Entr
             return verdict
     if declared.table is not None:
         return declared.table
-    return base.table if base else _looks_like_embedding(name, declared)
+    return (
+        base.table
+        if base
+        else looks_like_embedding(declared.shape, dtype_named(declared.dtype), name, declared.short_name)
+    )
 
 
-def _looks_like_embedding(name: str, declared: Declared) -> bool:
-    """A wrong guess costs only speed, since every matrix answers lookups."""
-    rows, dim = declared.shape
-    names = [text.lower().removesuffix("/.attributes/variable_value") for text in (name, declared.short_name) if text]
-    if not is_float(dtype_named(declared.dtype)) or any(map(_LAYER.search, names)):
+def looks_like_embedding(shape: tuple[int, ...], dtype: DType, *known_as: str | None) -> bool:
+    """Every matrix answers lookups, but only a table is quick to, and is part of the contract."""
+    rows, dim = shape
+    names = [text.lower().removesuffix("/.attributes/variable_value") for text in known_as if text]
+    if not is_float(dtype) or any(map(_LAYER.search, names)):
         return False
     return any(map(_EMBEDDING.search, names)) or rows >= max(_TALL_ROWS, 8 * dim)
 

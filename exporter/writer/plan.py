@@ -47,18 +47,29 @@ def plan_all(
     """If the part is `partial`, what it does not mention stays as in the base."""
     plans: dict[str, Plan] = {}
     mapped = {key_map.matrix for key_map in part.key_maps.values()}
+    exact = _tied_but_stored_apart(part, options)
     for name, staged in part.entries.items():
         if name in mapped and staged.declared.table is None and not (partial and name in base):
             staged.declared = changed(staged.declared, table=True)
-        # Tied weights are read once, whether or not the options let them be stored once.
         twin = staged.declared.same_as
         if twin:
             staged = changed(part.entries[twin], declared=staged.declared)
-        plan = _plan(workspace, name, staged, options, base.get(name), partial and not staged.declared.every_row)
+        chosen = replace(options, dtype=None) if (twin or name) in exact else options
+        plan = _plan(workspace, name, staged, chosen, base.get(name), partial and not staged.declared.every_row)
         tied = twin and (plans[twin].entry.form, plans[twin].entry.table) == (plan.entry.form, plan.entry.table)
         plans[name] = replace(plan, same_as=twin) if tied else plan
     check_counts(part, {**base, **{name: plan.entry for name, plan in plans.items()}})
     return list(plans.values())
+
+
+def _tied_but_stored_apart(part: Part, options: ContentOptions) -> set[str]:
+    """The first names of tied weights for which --dtype differs. They are kept as they are, and so stay one."""
+
+    def stored(name: str) -> str:
+        return choose(name, part.entries[name].declared, options, None).form.stored
+
+    twins = ((name, staged.declared.same_as) for name, staged in part.entries.items())
+    return {twin for name, twin in twins if twin and stored(name) != stored(twin)}
 
 
 def _plan(

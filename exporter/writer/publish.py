@@ -29,6 +29,7 @@ from kvexport.versions.admission import (
     is_behind,
 )
 from kvexport.versions.cleanup import kept_erased_keys, prune, remove_scratch, sweep
+from kvexport.versions.events import STREAM
 from kvexport.versions.lease import Lease
 from kvexport.versions.model import Stored
 from kvexport.versions.presence import check_present
@@ -137,9 +138,10 @@ def _enter(
     )
     live, before = _live(lease, draft, version)
     checks = Checks(lease.model, before, manifest, options)
-    act([*_of_base(lease.pending, draft, options), *checks.of_changes(is_update=draft.is_update)], report)
+    act(_of_base(lease.pending, draft, options), report)
+    act(checks.of_changes(is_update=draft.is_update, streamed=origin.streamed), report)
     adds_up = not report.held_back
-    act(checks.of_values(), report)
+    act(checks.of_values(is_update=draft.is_update), report)
     stored = lease.model.store_manifest(name, manifest, draft.amends)
     version = replace(version, held_back=tuple(report.held_back[:10]), requires=stored.requires())
     admission = Admission(version, options.label, bool(options.stage), adds_up, live)
@@ -153,7 +155,8 @@ def _enter(
             catalog.forget(surplus(catalog) | options.retention().outdated(catalog))
         return entered, stored, catalog
 
-    return lease.model.update(enter)
+    goes_on = origin.streamed and (live is None or live.full == version.over)  # Otherwise an export is catching up.
+    return lease.model.update(enter, STREAM if goes_on else "export")
 
 
 def _live(lease: Lease, draft: Draft, new: Version) -> tuple[Version | None, Manifest | None]:

@@ -51,6 +51,14 @@ def parted(old: Manifest, new: Manifest) -> Iterator[str]:
                 yield f"{first!r} and {name!r} share their ids, which now differ; change the ids of both alike"
 
 
+def resized(old: Manifest, new: Manifest) -> Iterator[str]:
+    for name, key_map in old.key_maps.items():
+        if (now := new.key_maps.get(name)) and key_map.vocabulary and now.vocabulary:
+            was, rows = old.entries[key_map.matrix].form.shape[0], new.entries[now.matrix].form.shape[0]
+            if was != rows and _alike(old.entries[key_map.vocabulary], new.entries[now.vocabulary]):
+                yield f"{name!r} went from {was} rows to {rows}, but keeps its old ids; give the new ones with add_keys"
+
+
 def _alike(one: Entry, other: Entry) -> bool:
     return one.form == other.form and one.totals.same_content(other.totals)
 

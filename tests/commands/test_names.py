@@ -63,3 +63,10 @@ def test_a_name_from_a_file_does_not_replace_another_sources_model(lmdb, save):
         writer.add("user_emb", ROWS)
     with pytest.raises(CheckpointError, match="came from a writer"):
         lmdb.export(save("written.npz"))
+
+
+@pytest.mark.parametrize("by_row", ["weights", "item"])
+def test_a_table_stays_one_under_a_plain_name(lmdb, save, by_row):
+    source = save(user_emb=ROWS[:3], weights=ROWS, item_ids=np.array([7, 3, 9, 1]))
+    lmdb.export(source, "m", rename={"user_emb": "user", "weights": "item"}, by_row=by_row)
+    assert set(lmdb.snapshot("m").tables) == {"user", "item"}

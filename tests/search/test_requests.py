@@ -122,7 +122,7 @@ def test_the_budget(lmdb_url):
             assert store.snapshot(model).lookup_many(SEARCH)["t"].keys[0] == KEYS[0]
             assert 0 < store.search_bytes() <= 0.2 * 2**20
         write_table(store, *random_table(4000, 64))
-        with pytest.raises(ValueError, match=r"needs 0\.3 MiB of memory, and the budget is 0\.2 MiB"):
+        with pytest.raises(ValueError, match=r"needs 0\.31 MiB of memory, and the budget is 0\.20 MiB"):
             store.snapshot("m").lookup_many(SEARCH)
         assert store.snapshot("m").lookup_many({"t": SEARCH["t"] | {"keys": [1]}})["t"].keys.size == 0
 

@@ -73,7 +73,9 @@ def test_workers_keep_a_formats_rule_for_repeats_and_check_its_checksums(lmdb_ur
     stem.parent.mkdir()
     np.tile(KEYS, 2).tofile(f"{stem}-keys")
     np.concatenate([-VECTORS, VECTORS]).tofile(f"{stem}-values")
-    assert scanned(exported(lmdb_url, stem.parent, workers=2)[1]) == as_dict(KEYS, VECTORS)
+    assert scanned(exported(lmdb_url, stem.parent, workers=2, key_dtype="int64", value_dtype="float32")[1]) == as_dict(
+        KEYS, VECTORS
+    )
 
     (data,) = checkpoint(tmp_path / "tf", {"t": (KEYS, VECTORS)}).glob("*.data-*")
     data.write_bytes(data.read_bytes().replace(VECTORS[1500].tobytes(), VECTORS[0].tobytes()))

@@ -69,6 +69,7 @@ ORDINARY = {
     "a smaller stored type": {"options": {"dtype": "int8"}},
     "a table that is stored as a tensor": {"options": {"no_table": "emb"}},
     "huge finite values": {"emb": np.full_like(ROWS, 1e30)},
+    "a mask with a table's name": {"embed.attn_mask": MASK},
     "a wrapper's prefix": {"emb": None, "_orig_mod.module.emb": ROWS},
 }
 
@@ -92,6 +93,28 @@ def test_an_ordinary_night_goes_live(lmdb, case):
     report = write(lmdb, **ORDINARY[case])
     assert (report.live, report.held_back) == (True, [])
     assert lmdb.snapshot("m").lookup("emb", [0]).found.all()
+
+
+@pytest.mark.parametrize("other", ["emb", "module.emb"])
+def test_a_name_without_its_wrapper_must_keep_its_meaning(lmdb, other):
+    write(lmdb, emb=None, **{"model.emb": ROWS})
+    report = write(lmdb, **{"emb": None, "model.emb": ROWS, other: -ROWS})
+    assert report.held_back[0].startswith("the table 'model.emb' no longer answers to 'emb'")
+    lmdb.promote("m", report.version)
+    assert f"{other!r} is gone" in write(lmdb, emb=None, **{"model.emb": ROWS}).held_back[0]
+
+
+def test_a_delta_is_held_only_for_the_nan_that_it_adds(lmdb):
+    write_table(lmdb, KEYS, spoilt(ROWS, np.nan), allow_nan=True)
+    assert write_table(lmdb, KEYS[1:2], ROWS[:1], base="live").live
+    assert not write_table(lmdb, KEYS[1:2], spoilt(ROWS[:1], np.nan), base="live").live
+
+
+def test_a_delta_that_resizes_a_matrix_under_its_ids_is_held(lmdb):
+    write(lmdb)
+    with lmdb.writer("m", base="live") as writer:
+        writer.add("mapped", np.r_[ROWS[:2], ROWS])
+    assert "from 20 rows to 22, but keeps its old ids" in writer.report.held_back[0]
 
 
 def test_every_change_is_named(lmdb):

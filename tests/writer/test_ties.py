@@ -13,7 +13,7 @@ NAMES = ("user_emb.weight", "decoder.weight")
 @pytest.mark.parametrize("written", [NAMES[:1], NAMES[1:], NAMES])
 @pytest.mark.parametrize("streamed", [False, True])
 def test_what_is_written_under_one_name_of_a_weight_holds_under_all(lmdb, written, streamed):
-    lmdb.export(TIED, "m")
+    lmdb.export(TIED, "m", dtype={NAMES[0]: "float16"})
     expected = lmdb.snapshot("m").tensor(NAMES[0]).copy()
     for row, names in enumerate([written, NAMES[:1]]):
         expected[row] += 1
