@@ -83,6 +83,7 @@ class Tensor:
     quantised: Quantised | None = None
     code_bits: int | None = None  # Between readers: the file says that these bytes pack codes of so many bits.
     refusal: str | None = None  # Why it cannot be exported. Reading it raises that.
+    blank: tuple[int, ...] = ()  # In a restored matrix: the rows that were erased.
 
     @property
     def nbytes(self) -> int:

@@ -38,6 +38,7 @@ class Entries:
             table = stored.tables.get(name)
             key_type = table.key_type if table and not table.dense else None
             entry = Described(name, info.dtype, info.shape, table is not None, key_type, info.short_name)
+            entry = replace(entry, blank=tuple(stored.blank_rows(name).tolist()))
             if name in self._ids:
                 entry = replace(
                     entry, dtype="int64", shape=(sum(stored.tables[one].rows for one in self._ids[name]), 1)

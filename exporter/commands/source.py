@@ -220,7 +220,9 @@ def declared(entry: SavedEntry) -> Declared:
     if isinstance(entry, Table):
         return Declared(name_of(entry.dtype), (entry.dim,), entry.key_type, short_name=entry.short_name)
     dtype, table = name_of(entry.dtype), entry.embedding
-    return Declared(dtype, entry.shape, table=table, short_name=entry.short_name, quantised=entry.quantised)
+    return Declared(
+        dtype, entry.shape, table=table, short_name=entry.short_name, quantised=entry.quantised, blank=entry.blank
+    )
 
 
 def fingerprint_of(files: Sequence[Location]) -> str:

@@ -78,6 +78,10 @@ class Snapshot:
     def key_maps_over(self, matrix: str) -> list[str]:
         return self._contents.key_maps_over(matrix)
 
+    def blank_rows(self, entry: str) -> Array:
+        """The rows of a matrix that an erasure turned to zeros."""
+        return np.frombuffer(self._contents.manifest.entries[entry].blank, np.int64)
+
     def without_key_maps(self) -> Snapshot:
         """The version as it is stored: matrices by row number, and each hidden entry as a table of its own."""
         if not (manifest := self._contents.manifest).key_maps:

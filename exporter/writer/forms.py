@@ -41,7 +41,8 @@ def choose(name: str, declared: Declared, options: ContentOptions, base: Entry |
         form = Form.tensor(declared.dtype, stored, declared.shape, length or math.prod(declared.shape))
     short_name = declared.short_name or (base.short_name if base else None)
     default = default_vector(name, Entry(form, table, short_name=short_name), options, base)
-    return Entry(form, table, short_name=short_name, default=default, hidden=bool(base and base.hidden))
+    blank = np.unique(np.array(declared.blank, np.int64)).tobytes()
+    return Entry(form, table, short_name=short_name, default=default, hidden=bool(base and base.hidden), blank=blank)
 
 
 def default_vector(name: str, entry: Entry, options: ContentOptions, base: Entry | None) -> bytes | None:

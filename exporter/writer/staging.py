@@ -37,6 +37,7 @@ class Declared(Struct, frozen=True):
     keyless: bool = False  # Only an empty list of keys came, so the key type is a guess.
     every_row: bool = False  # A vocabulary that has an id for each row of its matrix replaces the base's.
     quantised: tuple[str, int] | None = None  # The encoding and width of a matrix that comes as its stored bytes.
+    blank: tuple[int, ...] = ()  # Rows that were erased.
 
     @staticmethod
     def of(entry: Entry) -> Declared:

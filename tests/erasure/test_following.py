@@ -108,7 +108,7 @@ def test_a_blank_row_is_never_found_until_it_is_written(lmdb, tmp_path):
     lmdb.restore("m", tmp_path / "out.safetensors")
     lmdb.export(tmp_path / "out.safetensors", "restored")
     lmdb.lift_all("m")
-    for model in ("m", "copied"):
+    for model in ("m", "copied", "restored"):
         write_table(lmdb, [3], 0 * VECTORS[:1], model, base="live")
         assert lmdb.snapshot(model).lookup("t", [1, 2, 3]).found.tolist() == [True, False, True]
 

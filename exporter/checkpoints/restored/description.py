@@ -29,10 +29,13 @@ class Described(msgspec.Struct, frozen=True, omit_defaults=True):
     key_type: KeyType | None = None  # None for a tensor, even one that is a table by its row numbers.
     short_name: str | None = None
     parts: dict[str, str] = {}  # Where its pieces are: tensors of the safetensors file, or a Parquet file.
+    blank: tuple[Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)], ...] = ()  # The erased rows of a matrix.
 
     def as_tensor(self, streams: Sequence[Stream[Slice]]) -> Tensor:
         dtype = dtype_named(self.dtype)
-        return Tensor(self.name, dtype, self.shape, streams, embedding=self.table, short_name=self.short_name)
+        return Tensor(
+            self.name, dtype, self.shape, streams, embedding=self.table, short_name=self.short_name, blank=self.blank
+        )
 
     def as_table(self, streams: Sequence[Stream[KeyedRows]]) -> Table:
         assert self.key_type
