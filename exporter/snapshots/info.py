@@ -38,7 +38,7 @@ class TableInfo(TensorInfo):
     norms: list[tuple[float, float, int]] = field(repr=False)  # Lowest norm, highest norm, rows.
     # A client reads these from a server's reply, and one of release 0.1 lacks them.
     keyed_by: KeyedBy = "key"
-    infinite_rows: int = 0  # Rows of infinite norm. Like those with NaN, they are not in `norms`.
+    infinite_rows: int = 0  # Like those with NaN, they are not in `norms`.
     matrix: str | None = None  # With a key map: the matrix that holds the rows.
     ids_from: str | None = None  # With a key map: a file, or the kind of layer that the checkpoint recorded.
     added_ids: int = 0  # With a key map: how many ids have no row in the matrix.

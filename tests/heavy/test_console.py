@@ -216,7 +216,7 @@ def test_tables_with_key_maps(page, lmdb_url):
         assert page.texts("#rows .note") == ["norm 10", "not found"]
 
         page.click("#models a", "overflown")
-        page.wait_for("#tables .badge", "2 rows of infinite norm")
+        page.wait_for("#tables .badge", "2 rows with infinity")
 
         page.click("#models a", "keras")
         page.wait_for("#name", "keras")
@@ -350,7 +350,7 @@ def test_waiting_and_time_outs(page, server):
 def test_a_version_that_was_held_back_beside_the_live_one(page, server):
     page.open(f"{server.url}/#spoilt?version=2&table=user")
     page.wait_for("#versions .reason", "Held back: 'user' has NaN in 1 of its 4 rows")
-    flaws = ["1 row with NaN", "1 row of infinite norm"]
+    flaws = ["1 row with NaN", "1 row with infinity"]
     assert page.texts("#versions .norms .badge") == flaws
     assert page.texts("#tables .badge") == page.texts("#tables [aria-current=true] .badge")
     assert page.texts("#tables .badge") == ["held this version back", *flaws]
@@ -369,6 +369,14 @@ def test_a_version_that_was_held_back_beside_the_live_one(page, server):
     page.open(f"{server.url}/#spoilt?table=user&keys=2&compare=9")
     page.wait_for("#rows .problem", "v9")
     assert page.texts("#rows summary .note") == ["norm 5"]
+
+
+def test_the_moves_of_labels(page, server):
+    page.open(f"{server.url}/#spoilt")
+    page.wait_for("#events summary", "Label moves")
+    page.all("#events summary")[0].click()
+    (move,) = page.texts("#moves li")
+    assert "export moved live from nothing to v1 (" in move
 
 
 def test_damage_hides_nothing_else(page, tmp_path):

@@ -3,6 +3,7 @@
 import { currentView, settle } from "./address.js";
 import * as api from "./api.js";
 import { $, badge, element, note } from "./draw.js";
+import { drawEvents } from "./events.js";
 import { drawLookup } from "./lookup.js";
 import { drawTables, revealTable, tableOf } from "./tables.js";
 import { drawVersions, linesOf } from "./versions.js";
@@ -86,6 +87,7 @@ function draw(loaded, view) {
   $("summary").textContent = `${count(model.versions.length, "version")}; ${live}${model.hold ? "; on hold" : ""}`;
   $("paused").textContent = `The stream of run "${model.paused}" is paused after a rollback, until someone resumes it.`;
   drawVersions(loaded, table || undefined);
+  drawEvents(model);
   if (readable) drawTables(contents, chosen.version, chosen.held ? chosen.held_back : [], table);
   revealTable();
   if (!table) return;

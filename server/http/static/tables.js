@@ -10,7 +10,7 @@ export const tableOf = ({ tables }, name) => Object.values(tables).find((table) 
 export function flawsOf({ nan_rows, infinite_rows }) {
   const flaws = [
     nan_rows && `${count(nan_rows, "row")} with NaN`,
-    infinite_rows && `${count(infinite_rows, "row")} of infinite norm`,
+    infinite_rows && `${count(infinite_rows, "row")} with infinity`,
   ];
   return flaws.filter(Boolean).map((text) => badge(text, "warning"));
 }
