@@ -1,7 +1,5 @@
 """The command line. Commands import what they need when they run, so that --help starts at once."""
 
-import atexit
-import gc
 import os
 
 import click
@@ -17,9 +15,6 @@ def main() -> None:
     """Export checkpoints to LMDB, RocksDB or Redis, and serve their embeddings over HTTP."""
     # Nothing here multiplies matrices, and starting a thread for each core is much of NumPy's import time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Collecting at every 700 new objects, and once more at the exit, is a tenth of a second of every command.
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
 
 
 for _command in (

@@ -7,13 +7,11 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.remote import WEB, RemoteFile
 from kvexport.checkpoints.restored.description import PARQUET_INDEX, Description
-from kvexport.checkpoints.restored.parquet import MISSING_PYARROW
 from kvexport.commands.restore_entries import Entries
 from kvexport.commands.restore_safetensors import write_safetensors
 from kvexport.errors import CheckpointError, OptionError
@@ -86,8 +84,6 @@ def _writer(format: str) -> Callable[[Entries, Description, Path], None]:
         raise ValueError(f"--format takes {' or '.join(FORMATS)}, not {format!r}")
     if format == "safetensors":
         return write_safetensors
-    if not find_spec("pyarrow"):
-        raise ValueError(MISSING_PYARROW)
     from kvexport.commands.restore_parquet import write_parquet
 
     return write_parquet

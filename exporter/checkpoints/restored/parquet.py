@@ -26,7 +26,6 @@ from kvexport.dtypes import STRING, Array, DType, dtype_named, is_float
 
 FOOTER_BYTES = 1 << 17  # The metadata comes last in the footer, but for the schema.
 MAX_BATCH_ROWS = 1 << 16
-MISSING_PYARROW = "Parquet needs pyarrow: pip install 'kvexport[parquet]'"
 
 
 def recognise(source: Location) -> bool:
