@@ -2,7 +2,8 @@
 
 The table has half as many rows as the main one, and the large one ten times that. A round is the median of 30 searches
 with fresh queries. Both sides must give the same keys. Under the stream, another process overwrites 10,000 random rows
-once a second, and a thread opens each new version as a server does. Each commit has one row that tops a known query.
+once a second for 40 seconds, and a thread opens each new version as a server does.
+Each commit has one row that tops a known query.
 """
 
 import multiprocessing
@@ -59,7 +60,7 @@ def run(bench: Bench) -> Iterator[Result | Table]:
         (larger := partial(_search, large.snapshot(MODEL)))(_queries(1))
         times = bench.interleave({"large": partial(_ms, larger, 1), "small": partial(_ms, ours, 1)})
         yield Result(f"Top {TOP} of {10 * rows:,} rows", "ms", times["large"], "a tenth", times["small"], at_most=11)
-        yield from _under_a_stream(small, urls[0], rows, bench.seconds)
+        yield from _under_a_stream(small, urls[0], rows, seconds=max(2, rows // 25_000))
 
 
 def _write(store: kvexport.Store, rows: int, also: Callable[[Array], object]) -> None:
