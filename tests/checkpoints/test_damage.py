@@ -4,25 +4,18 @@ The outcome is a CheckpointError or a result: no other exception, no hang, no la
 than the right one where a checksum covers the damage. KVEXPORT_DAMAGE_ROUNDS=500 searches for longer.
 """
 
-import os
 import random
-import re
 import shutil
 import tracemalloc
 
 import pytest
 
 from kvexport.errors import CheckpointError
+from tests.checkpoints.damage import ROUNDS, damaged, has_checksums
 from tests.checkpoints.loading import CORPUS, comparable, opened, source_of
 
-ROUNDS = int(os.environ.get("KVEXPORT_DAMAGE_ROUNDS", 24))
 MAX_ALLOCATED = 64 << 20
 CASES = sorted(path.parent.name for path in CORPUS.glob("*/expected.json"))
-TENSOR_BUNDLE = re.compile(r".*\.(index|data-\d+-of-\d+)")
-
-
-def has_checksums(path):
-    return bool(TENSOR_BUNDLE.fullmatch(path.name)) or path.read_bytes().startswith(b"PK\3\4")
 
 
 def outcome(source, options):
@@ -44,22 +37,6 @@ def outcome(source, options):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < MAX_ALLOCATED
-
-
-def damaged(data, choose):
-    """Half of the damage is near either end, where the formats describe themselves."""
-    edge = choose.randrange(min(len(data), 400))
-    at = choose.choice([edge, len(data) - 1 - edge, *choose.choices(range(len(data)), k=2)])
-    kind = choose.choice(["cut", "bit", "byte", "huge", "zeros"])
-    if kind == "cut":
-        return f"cut at {at}", data[:at]
-    patch = {
-        "bit": bytes([data[at] ^ 1 << choose.randrange(8)]),
-        "byte": choose.randbytes(1),
-        "huge": b"\xff\xff\xff\x7f",
-        "zeros": bytes(8),
-    }[kind][: len(data) - at]
-    return f"{patch.hex()} at {at}", data[:at] + patch + data[at + len(patch) :]
 
 
 @pytest.mark.timeout(60 + ROUNDS * 2)

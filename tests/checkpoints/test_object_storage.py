@@ -14,17 +14,8 @@ from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.remote import RemoteFile
 from kvexport.errors import CheckpointError, UnreachableError
 from tests.checkpoints.loading import CORPUS, assert_refused, assert_same, load, opened, source_of
+from tests.checkpoints.remote import CASES, MATRIX, npy
 from tests.support.web import Server
-
-CASES = ["safetensors_sharded", "torch_views", "dcp_torchrec", "keras3_archive", "npz_mixed", "tf1_partitioned"]
-CASES += ["tfra_bare_files", "deeprec_incremental", "parquet_als", "glove_text"]
-MATRIX = np.arange(40_000, dtype=np.float32).reshape(-1, 4)
-
-
-def npy(array):
-    file = io.BytesIO()
-    np.save(file, array)
-    return file.getvalue()
 
 
 @pytest.mark.parametrize("name", ["../other/x", "%2e%2e/x", "x::file:///etc/hostname"])

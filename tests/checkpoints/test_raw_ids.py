@@ -6,8 +6,8 @@ import pytest
 
 from kvexport.errors import CheckpointError
 from tests.checkpoints.by_id import CASES, assert_answers, case_of, copied
+from tests.checkpoints.damage import ROUNDS, damaged, has_checksums
 from tests.checkpoints.loading import comparable, in_halves, opened
-from tests.checkpoints.test_damage import ROUNDS, damaged, has_checksums
 
 LIBRARIES = ("torchrec", "dynamicemb", "recis")
 every_case = pytest.mark.parametrize(

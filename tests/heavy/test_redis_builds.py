@@ -9,8 +9,8 @@ import pytest
 import kvexport
 from kvexport.backends.connect import open_backend
 from kvexport.backends.contract import Load
-from tests.backends import test_redis
 from tests.backends.contract import Contract
+from tests.backends.redis_memory import Memory
 from tests.support.redis import HOST, Kvrocks, RedisCluster, RedisServer, wait_until
 from tests.support.tables import as_dict, checkpoint, random_table, run, scanned, write_table
 
@@ -52,8 +52,8 @@ class TestContract(Contract):
         return f"{deployment.url}?prefix={uuid.uuid4().hex}"
 
 
-test_memory_estimate = test_redis.test_memory_estimate
-test_a_full_redis_still_reads_swaps_and_removes = test_redis.test_a_full_redis_still_reads_swaps_and_removes
+class TestMemory(Memory):
+    pass
 
 
 def start_kvrocks(config=""):

@@ -6,7 +6,7 @@ import pytest
 import kvexport
 from kvexport.checkpoints.files import Location
 from tests.checkpoints.loading import CORPUS, assert_refused, assert_same, load, opened, source_of
-from tests.checkpoints.test_object_storage import CASES, MATRIX, npy
+from tests.checkpoints.remote import CASES, MATRIX, npy
 from tests.support.s3 import s3_server
 
 pytestmark = pytest.mark.heavy

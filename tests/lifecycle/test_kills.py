@@ -17,13 +17,12 @@ import numpy as np
 import pytest
 
 import kvexport
-from tests.support.server import Server
+from tests.support.server import PATIENT, Server
 from tests.support.stores import objects, quick_on_lmdb
 from tests.support.tables import checkpoint
 
 KILLS = int(os.environ.get("KVEXPORT_TEST_KILLS", 5))
 KEYS = np.random.default_rng(0).permutation(20_000)
-PATIENT = ("--queue-timeout", 600, "--store-timeout", 600)  # A busy machine must not turn a right reply into a 503.
 
 
 def rows(version, keys, sign):

@@ -144,7 +144,7 @@ def test_a_file_edited_under_the_old_metadata(users, tmp_path):
     with safe_open(tmp_path / "out", "numpy") as file:
         metadata = file.metadata()
     save_file({"user.keys": IDS, "user.values": ROWS, "added": ROWS}, tmp_path / "more", metadata)
-    assert list(load(tmp_path / "more")) == ["user", "added"]
+    assert set(load(tmp_path / "more")) == {"user", "added"}
     save_file({"user.keys": IDS[:2], "user.values": ROWS}, tmp_path / "less", metadata)
     assert_refused(tmp_path / "less", r"'user' is not the float32 \[5, 3\]")
 

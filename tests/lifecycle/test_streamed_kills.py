@@ -14,8 +14,7 @@ import pytest
 
 import kvexport
 from kvexport.streams import catch_up, upkeep
-from tests.lifecycle.test_kills import PATIENT
-from tests.support.server import Server
+from tests.support.server import PATIENT, Server
 from tests.support.stores import quick_on_lmdb
 from tests.support.streams import NEVER, rows
 

@@ -14,6 +14,8 @@ import psutil
 
 from tests.support.redis import wait_until
 
+PATIENT = ("--queue-timeout", 600, "--store-timeout", 600)  # A busy machine must not turn a right reply into a 503.
+
 
 class Server:
     """`with Server(url, "--workers", 2, env={"KVEXPORT_API_KEYS": "k"}) as server`.
