@@ -117,7 +117,7 @@ def test_the_cluster_profile_forms_a_cluster_and_can_be_brought_up_again():
 
 
 def test_the_kafka_profile_serves_the_message_of_the_guide_also_after_another_export():
-    message = re.search(r"^echo '(.*?)'", (ROOT / "docs/guides/kafka.md").read_text(), re.MULTILINE)[1]
+    message = re.search(r"^echo '(.*?)'", (ROOT / "docs/guides/streaming.md").read_text(), re.MULTILINE)[1]
     (upsert,) = json.loads(message)["upserts"]
     with Project() as project:
         project.up("follower")

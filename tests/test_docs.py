@@ -61,7 +61,8 @@ def test_commands_print_what_is_shown(tmp_path, page):
 
 
 @pytest.mark.parametrize(
-    "page", ["reference/python.md", "guides/scale.md", "guides/search.md", "guides/raw-ids.md", "guides/streaming.md"]
+    "page",
+    ["reference/python.md", "guides/exporting.md", "guides/search.md", "guides/raw-ids.md", "guides/streaming.md"],
 )
 def test_the_python_examples_run(tmp_path, page):
     subprocess.run([sys.executable, "-c", blocks(ROOT / "docs" / page, "python")], cwd=tmp_path, check=True)

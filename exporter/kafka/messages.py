@@ -1,4 +1,4 @@
-"""The message format, which docs/guides/kafka.md describes. Whatever is wrong with a message is a ValueError."""
+"""The message format, which docs/guides/streaming.md describes. Whatever is wrong with a message is a ValueError."""
 
 from __future__ import annotations
 

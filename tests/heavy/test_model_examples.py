@@ -34,10 +34,10 @@ def test_learning_online_survives_a_crash_and_a_nightly_export(lmdb_url):
     assert all(stored == trained and float(gap) < 1e-5 for stored, trained, gap in stages)
 
 
-@pytest.mark.parametrize("framework", ["pytorch", "keras"])
+@pytest.mark.parametrize("framework", ["PyTorch", "Keras"])
 def test_the_guide_quotes_its_examples(framework):
-    guide = (ROOT / f"docs/guides/{framework}-models.md").read_text()
+    guide = (ROOT / "docs/guides/models.md").read_text().partition(f"\n## {framework}\n")[2].partition("\n## ")[0]
     quoted = "".join(re.findall(r"^```python\n(.*?)^```", guide, re.MULTILINE | re.DOTALL)).splitlines()
-    written = "".join(path.read_text() for path in ROOT.glob(f"examples/{framework}_*.py")).splitlines()
+    written = "".join(path.read_text() for path in ROOT.glob(f"examples/{framework.lower()}_*.py")).splitlines()
     assert quoted
     assert set(map(str.strip, quoted)) <= set(map(str.strip, written))
