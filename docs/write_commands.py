@@ -5,6 +5,8 @@ python docs/write_commands.py
 
 import inspect
 import re
+from collections import defaultdict
+from collections.abc import Container
 from dataclasses import fields
 from pathlib import Path
 
@@ -15,16 +17,17 @@ from kvexport.cli import main
 from kvexport.options import ContentOptions, PublishOptions, RunOptions, SelectOptions, UpdateOptions
 
 PAGE = Path(__file__).parent / "reference" / "commands.md"
+HEAD = ("Flag", "Meaning")
+
+Row = tuple[str, ...]
 
 INTRODUCTION = """\
 # Commands
 
 <!-- Do not edit. `python docs/write_commands.py` writes this page from the flags' own help. -->
 
-This page lists every command and flag. [Exporting](../guides/exporting.md), [versions](../guides/versions.md) and
-[deployment](../guides/deployment.md) explain when to use them.
-
-Results go to standard output. Progress, warnings and errors go to standard error.
+A flag that is shown with `...` can be repeated. Each flag of `serve` is also a variable: `--max-keys` is `KVEXPORT_MAX_KEYS`.
+Results go to standard output, and progress, notes and errors to standard error.
 
 | Exit status | Meaning |
 |---|---|
@@ -39,9 +42,7 @@ def names_in(*groups: type) -> list[str]:
 
 
 # Several commands take each of these groups whole, so it is listed once.
-SHARED = {
-    "Store flag": ["store"],
-    "Output flag": ["as_json"],
+GROUPS = {
     "Content flags": names_in(SelectOptions, ContentOptions),
     "Update flags": names_in(UpdateOptions),
     "Publishing flags": names_in(PublishOptions),
@@ -51,59 +52,66 @@ SHARED = {
 
 
 def page() -> str:
-    exports = options_of(main.commands["export"])
-    overview = [(f"[`{name}`](#{name})", prose(paragraphs(one)[0])) for name, one in main.commands.items()]
+    exports = rows_of(main.commands["export"])
+    takers = defaultdict[Row, list[str]](list)
+    for name, command in main.commands.items():
+        for row in ungrouped_rows(command):
+            takers[row].append(name)
+    common = {row: names for row, names in takers.items() if len(names) > 2}
     sections = [
         INTRODUCTION,
-        table(("Command", "Purpose"), overview),
-        *(section(name, command) for name, command in main.commands.items()),
-        *(f"## {title}\n\n{flag_table([exports[name] for name in names])}" for title, names in SHARED.items()),
+        "## Common flags",
+        table((*HEAD, "Commands"), [(*row, in_words(names)) for row, names in common.items()]),
+        *(section(name, command, common) for name, command in main.commands.items()),
+        *(f"## {title}\n\n{table(HEAD, [exports[name] for name in names])}" for title, names in GROUPS.items()),
     ]
     return "\n\n".join(sections) + "\n"
 
 
-def section(name: str, command: click.Command) -> str:
-    options = options_of(command)
-    groups = [title for title, names in SHARED.items() if options.keys() >= set(names)]
-    own = [option for key, option in options.items() if not any(key in SHARED[title] for title in groups)]
-    usage = " ".join(["kvexport", name, *command.collect_usage_pieces(click.Context(command))])
-    links = ", ".join(f"[{title.lower()}](#{title.lower().replace(' ', '-')})" for title in groups)
-    parts = [f"## {name}", f"```\n{usage}\n```", *map(prose, paragraphs(command))]
-    return "\n\n".join([*parts, *([flag_table(own)] if own else []), f"Shared with other commands: {links}."])
+def section(name: str, command: click.Command, common: Container[Row]) -> str:
+    arguments = command.collect_usage_pieces(click.Context(command))[1:]  # The first is [OPTIONS].
+    parts = [f"## {name}", f"`{' '.join(['kvexport', name, *arguments])}`"]
+    parts += map(prose, inspect.cleandoc(command.help or "").split("\n\n"))
+    if own := [row for row in ungrouped_rows(command) if row not in common]:
+        parts.append(table(HEAD, own))
+    if links := [f"[{title.split()[0].lower()}](#{title.lower().replace(' ', '-')})" for title in groups_of(command)]:
+        parts.append(f"Groups of flags: {', '.join(links)}.")
+    return "\n\n".join(parts)
 
 
-def options_of(command: click.Command) -> dict[str, click.Option]:
-    return {str(option.name): option for option in command.params if isinstance(option, click.Option)}
+def in_words(names: list[str]) -> str:
+    others = [name for name in main.commands if name not in names]
+    return f"all but {', '.join(others)}" if len(others) < len(names) else ", ".join(names)
 
 
-def paragraphs(command: click.Command) -> list[str]:
-    return inspect.cleandoc(command.help or "").split("\n\n")
+def groups_of(command: click.Command) -> list[str]:
+    return [title for title, names in GROUPS.items() if rows_of(command).keys() >= set(names)]
 
 
-def flag_table(options: list[click.Option]) -> str:
-    return table(("Flag", "Meaning", "Default"), [flag_row(option) for option in options])
+def ungrouped_rows(command: click.Command) -> list[Row]:
+    grouped = {name for title in groups_of(command) for name in GROUPS[title]}
+    return [row for name, row in rows_of(command).items() if name not in grouped]
 
 
-def flag_row(option: click.Option) -> tuple[str, ...]:
+def rows_of(command: click.Command) -> dict[str, Row]:
+    return {str(option.name): flag_row(option) for option in command.params if isinstance(option, click.Option)}
+
+
+def flag_row(option: click.Option) -> Row:
     meaning, _, default = (option.help or "").partition("[default: ")
-    if option.show_default and option.default is not None and not option.is_flag:
+    if option.show_default and option.default not in (None, ()) and not option.is_flag:
         default = str(option.default).removesuffix(".0")
-    notes = [
-        meaning.strip(),
-        "Required." if option.required else "",
-        "Can be repeated." if option.multiple else "",
-        f"Variable: `{option.envvar}`." if option.envvar else "",
-    ]
+    notes = ["Required."] * option.required + [f"Default: {default.removesuffix(']')}."] * bool(default)
     value = "" if option.is_flag else option.metavar or "|".join(getattr(option.type, "choices", ["N"]))
     flag = f"{option.opts[0]} {value}".strip()
-    return f"`{flag}`", prose(" ".join(filter(None, notes))), prose(default.removesuffix("]"))
+    return f"`{flag}`" + "..." * option.multiple, prose(" ".join([meaning, *notes]))
 
 
 def prose(text: str) -> str:
     return re.sub(r"--[a-z][a-z0-9-]*|\$[A-Z_]+", r"`\g<0>`", " ".join(text.split()))
 
 
-def table(head: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+def table(head: Row, rows: list[Row]) -> str:
     lines = ["| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in (head, *rows)]
     return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
 
