@@ -3,10 +3,9 @@
 python docs/write_commands.py
 """
 
-import inspect
 import re
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import fields
 from pathlib import Path
 
@@ -17,9 +16,8 @@ from kvexport.cli import main
 from kvexport.options import ContentOptions, PublishOptions, RunOptions, SelectOptions, UpdateOptions
 
 PAGE = Path(__file__).parent / "reference" / "commands.md"
-HEAD = ("Flag", "Meaning")
 
-Row = tuple[str, ...]
+Row = tuple[str, str]  # A flag and its meaning.
 
 INTRODUCTION = """\
 # Commands
@@ -61,26 +59,25 @@ def page() -> str:
     sections = [
         INTRODUCTION,
         "## Common flags",
-        table((*HEAD, "Commands"), [(*row, in_words(names)) for row, names in common.items()]),
+        listed((f"{flag} ({in_words(flag, names)})", meaning) for (flag, meaning), names in common.items()),
         *(section(name, command, common) for name, command in main.commands.items()),
-        *(f"## {title}\n\n{table(HEAD, [exports[name] for name in names])}" for title, names in GROUPS.items()),
+        *(f"## {title}\n\n{listed(exports[name] for name in names)}" for title, names in GROUPS.items()),
     ]
     return "\n\n".join(sections) + "\n"
 
 
 def section(name: str, command: click.Command, common: Container[Row]) -> str:
     arguments = command.collect_usage_pieces(click.Context(command))[1:]  # The first is [OPTIONS].
-    parts = [f"## {name}", f"`{' '.join(['kvexport', name, *arguments])}`"]
-    parts += map(prose, inspect.cleandoc(command.help or "").split("\n\n"))
+    parts = [f"## {name}", f"`{' '.join(['kvexport', name, *arguments])}`", prose(command.help or "")]
     if own := [row for row in ungrouped_rows(command) if row not in common]:
-        parts.append(table(HEAD, own))
+        parts.append(listed(own))
     if links := [f"[{title.split()[0].lower()}](#{title.lower().replace(' ', '-')})" for title in groups_of(command)]:
         parts.append(f"Groups of flags: {', '.join(links)}.")
     return "\n\n".join(parts)
 
 
-def in_words(names: list[str]) -> str:
-    others = [name for name in main.commands if name not in names]
+def in_words(flag: str, names: list[str]) -> str:
+    others = [name for name, one in main.commands.items() if all(flag != own for own, _ in rows_of(one).values())]
     return f"all but {', '.join(others)}" if len(others) < len(names) else ", ".join(names)
 
 
@@ -111,9 +108,8 @@ def prose(text: str) -> str:
     return re.sub(r"--[a-z][a-z0-9-]*|\$[A-Z_]+", r"`\g<0>`", " ".join(text.split()))
 
 
-def table(head: Row, rows: list[Row]) -> str:
-    lines = ["| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in (head, *rows)]
-    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
+def listed(rows: Iterable[Row]) -> str:
+    return "\n".join(f"- {flag}: {meaning}" for flag, meaning in rows)
 
 
 if __name__ == "__main__":
