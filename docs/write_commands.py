@@ -24,8 +24,8 @@ INTRODUCTION = """\
 
 <!-- Do not edit. `python docs/write_commands.py` writes this page from the flags' own help. -->
 
-A flag that is shown with `...` can be repeated. Each flag of `serve` is also a variable: `--max-keys` is `KVEXPORT_MAX_KEYS`.
-Results go to standard output, and progress, notes and errors to standard error.
+A flag that is shown with `...` can be repeated. Each flag of `serve` is also a variable: `--max-keys` is
+`KVEXPORT_MAX_KEYS`. Results go to standard output, and progress, notes and errors to standard error.
 
 | Exit status | Meaning |
 |---|---|
