@@ -32,7 +32,7 @@ def id_tensors(manifest: Manifest, reach: Reach) -> dict[str, Drop]:
         table, rows = key_map.matrix.removesuffix(".weight"), manifest.entries[key_map.matrix].form.shape[0]
         for source in {key_map.origin, origins[name], *buffers[table.rpartition(".")[2]], *strings[rows]}:
             form = manifest.entries[source].form if source in manifest.entries else None
-            if form and not form.key_type and form.element.kind in "iu":  # Strings are stored as bytes.
+            if form and not form.key_type and form.element.kind in "iuf":  # Strings are stored as bytes.
                 for twin in reach.twins(source):
                     lost[twin] += drop.erased
     return {name: Drop(tuple(erased)) for name, erased in lost.items()}

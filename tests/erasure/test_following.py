@@ -83,6 +83,14 @@ def test_the_tensor_that_the_ids_came_from_loses_them(lmdb, lmdb_url, tmp_path, 
     assert lmdb.verify("m", against=source).problems == {} and all(lmdb.verify("m", n).ok for n in (1, 2, 3))
 
 
+def test_a_tensor_of_floats_loses_its_ids_too(lmdb, tmp_path):
+    np.savez(source := tmp_path / "m.npz", emb=VECTORS[:2], user_ids=np.float64([5, 7]))
+    lmdb.export(source, "m", keys={"emb": "user_ids"})
+    lmdb.erase("m", "emb", [7])
+    lmdb.export(source, "m", keys={"emb": "user_ids"})
+    assert [lmdb.snapshot("m", version).tensor("user_ids").tolist() for version in (1, 2)] == [[5, -1]] * 2
+
+
 @pytest.mark.parametrize("case", ["torchrec_mch_sharded", "torchrec_mpzch"])
 def test_torchrecs_buffers_lose_them(lmdb, case):
     def listing():
