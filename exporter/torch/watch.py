@@ -21,9 +21,10 @@ aten = torch.ops.aten
 _INDEX_ARGUMENT = {
     **dict.fromkeys([aten.embedding, aten._embedding_bag, aten._embedding_bag_forward_only], 1),
     **dict.fromkeys([aten.index, aten.index_put, aten.index_put_, aten.take], 1),
-    **dict.fromkeys(
-        [aten.index_select, aten.gather, aten.scatter, aten.scatter_, aten.index_fill, aten.index_fill_], 2
-    ),
+    **dict.fromkeys([aten.index_select, aten.gather, aten.index_fill, aten.index_fill_], 2),
+    **dict.fromkeys([aten.index_add, aten.index_add_, aten.index_copy, aten.index_copy_], 2),
+    **dict.fromkeys([aten.scatter, aten.scatter_, aten.scatter_add, aten.scatter_add_], 2),
+    **dict.fromkeys([aten.scatter_reduce, aten.scatter_reduce_], 2),
 }
 _ONE_AT_A_TIME = threading.RLock()  # The compiler's stance is one for all threads.
 

@@ -235,6 +235,8 @@ MISUSES = {
     "joined": lambda self, x: self.user(x[:, [0]]).sum() + self.bias(torch.cat([x[:, 1], x[:, 0]])),
     "unique": lambda self, x: self.user(x[:, 0].unique()).sum() + self.bias(x[:, 0].sort()[0]),
     "masked": lambda self, x: self.user(x[:, 0]) + self.bias(x.masked_fill(x < 0, 0).T.flatten()[:2]),
+    "added": lambda self, x: self.user(x[:, 0]).sum() + torch.zeros(10).index_add(0, x[:, 0], torch.ones(2)),
+    "scattered": lambda self, x: self.user(x[:, 0]).sum() + torch.zeros(10).scatter_add(0, x[:, 0], torch.ones(2)),
     "one hot": lambda self, x: self.user(x[:, 0]).sum() + nn.functional.one_hot(x[:, 0], 10),
 }
 
