@@ -16,7 +16,7 @@ from kvexport.commands.erase import are_erased
 from kvexport.dtypes import Array
 from kvexport.errors import CheckpointError, NotFoundError, OptionError, StoreError
 from kvexport.format.catalog import LIVE
-from kvexport.format.manifest import Manifest
+from kvexport.format.manifest import Manifest, steps_name
 from kvexport.keys import Keys
 from kvexport.options import WriteOptions, check_run, checked
 from kvexport.snapshots.snapshot import Snapshot
@@ -110,6 +110,11 @@ class Stream:
     def erased(self, name: str, keys: Keys) -> Array:
         """Tells which keys of a table are erased. The stream leaves their rows out."""
         return are_erased(self._model, name, keys)
+
+    def matrices_with_changed_ids(self) -> set[str]:
+        """Those whose ids streams have added or deleted since the last full export or restart."""
+        _, manifest = self._model.head() or (None, Manifest({}, {}, {}))
+        return {one.matrix for name, one in manifest.key_maps.items() if steps_name(name, "ids") in manifest.steps}
 
     @property
     def positions(self) -> dict[str, int]:

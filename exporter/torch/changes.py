@@ -29,7 +29,7 @@ class TableChanges:
     """
 
     def __init__(self, weight: Weight, owners: Owners) -> None:
-        self._weight, self._owners, self._touched = weight, owners, TouchedRows(weight)
+        self._weight, self.owners, self._touched = weight, owners, TouchedRows(weight)
         self._hashes = np.zeros(0, np.uint64)
         self._last_touched, self._next_swept = NO_ROWS, 0
         self._strays = 0  # Since the last look at every row began.
@@ -39,8 +39,8 @@ class TableChanges:
     def against(self, snapshot: Snapshot, weight: Weight) -> Iterator[Change]:
         """Give all that differs from a version."""
         self._follow_replacement(weight)
-        rows, info = len(weight.tensor), self._owners.info
-        changes, renamed = self._owners.begin(rows, snapshot)
+        rows, info = len(weight.tensor), self.owners.info
+        changes, renamed = self.owners.begin(rows, snapshot)
         yield from changes
         self._hashes, self._strays, self.is_all_seen = np.zeros(rows, np.uint64), 0, True
         if not takes_ids(info) and (stored_rows := snapshot.tensors[info.name].shape[0]) != rows:
@@ -48,14 +48,14 @@ class TableChanges:
             return
         old, new = [], []
         for numbers in self._blocks(np.arange(rows)):
-            numbers = numbers[self._owners.are_served(numbers)]
+            numbers = numbers[self.owners.are_served(numbers)]
             values = self._values(numbers)
             self._hashes[numbers] = _hashes(values)
-            differ, stored = self._owners.differ(numbers, values, snapshot)
+            differ, stored = self.owners.differ(numbers, values, snapshot)
             old.append(_hashes(stored[differ]))
             new.append(self._hashes[numbers[differ]])
             differ |= np.isin(numbers, renamed)
-            yield from self._owners.add_rows(numbers[differ], values[differ])
+            yield from self.owners.add_rows(numbers[differ], values[differ])
         self._check_numbering(old, new)
 
     def since_last(self, weight: Weight, *, whole: bool, chase_strays: bool) -> Iterator[Change]:
@@ -64,7 +64,7 @@ class TableChanges:
         is_new = self._follow_replacement(weight) or rows != before
         touched, last = self._touched.take(), self._last_touched
         self._last_touched = touched
-        if rows != before and not takes_ids(self._owners.info):
+        if rows != before and not takes_ids(self.owners.info):
             yield from self._grown(before)
             return
         if rows != before:
@@ -84,22 +84,27 @@ class TableChanges:
             self._steps_with_strays = self._steps_with_strays + 1 if self._strays else 0
             self._strays, self.is_all_seen = 0, True
 
+    def lost(self) -> Iterator[Change]:
+        """Give again the rows whose ids went with another table's."""
+        if len(numbers := self.owners.take_lost()):
+            yield from self.owners.add_rows(numbers, self._values(numbers))
+
     def close(self) -> None:
         self._touched.close()
 
     def _look(self, looked_at: Array, touched: Array) -> Iterator[Change]:
-        changes, renamed = self._owners.follow(looked_at, len(self._hashes))
+        changes, renamed = self.owners.follow(looked_at, len(self._hashes))
         yield from changes
         old, new = [], []
         for numbers in self._blocks(np.union1d(looked_at, renamed) if len(renamed) else looked_at):
-            numbers = numbers[self._owners.are_served(numbers)]
+            numbers = numbers[self.owners.are_served(numbers)]
             values, before = self._values(numbers), self._hashes[numbers]
             self._hashes[numbers] = now = _hashes(values)
             has_moved, is_renamed = now != before, np.isin(numbers, renamed)
             self._strays += int(np.isin(numbers[has_moved & ~is_renamed], touched, invert=True).sum())
             old.append(before[has_moved])
             new.append(now[has_moved])
-            yield from self._owners.add_rows(numbers[has_moved | is_renamed], values[has_moved | is_renamed])
+            yield from self.owners.add_rows(numbers[has_moved | is_renamed], values[has_moved | is_renamed])
         self._check_numbering(old, new)
 
     def _follow_replacement(self, weight: Weight) -> bool:
@@ -118,11 +123,11 @@ class TableChanges:
             np.concatenate([_hashes(values[some]) for some in self._blocks(np.arange(rows))]),
             True,
         )
-        yield from (partial(self._owners.stream.add, name, values) for name in self._owners.names)
+        yield from (partial(self.owners.stream.add, name, values) for name in self.owners.names)
 
     def _values(self, numbers: Array) -> Array:
         table = self._weight.tensor.detach()
-        return as_array(table.index_select(0, torch.from_numpy(numbers).to(table.device)), self._owners.info.dtype)
+        return as_array(table.index_select(0, torch.from_numpy(numbers).to(table.device)), self.owners.info.dtype)
 
     def _blocks(self, numbers: Array) -> list[Array]:
         row_bytes = self._weight.tensor.shape[1] * self._weight.tensor.itemsize
@@ -130,7 +135,7 @@ class TableChanges:
 
     def _check_numbering(self, old: list[Array], new: list[Array]) -> None:
         """A row that holds just what another held was renumbered. Vectors that repeat, as zeros do, say nothing."""
-        if self._owners.has_fixed_ids and np.isin(_single(old), _single(new)).any():
+        if self.owners.has_fixed_ids and np.isin(_single(old), _single(new)).any():
             raise ValueError(
                 f"rows of {self._weight.name!r} have changed places, so they no longer belong to the ids that the "
                 "store has for them; give the trainer's as ids=, with resync=True"

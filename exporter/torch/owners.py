@@ -32,6 +32,8 @@ class Owners:
     def __init__(self, stream: Stream, weight: Weight, infos: Sequence[TensorInfo]) -> None:
         self.stream, self.weight, self.info, self.names = stream, weight, infos[0], [info.name for info in infos]
         self.has_fixed_ids = takes_ids(self.info)
+        self.sharers: list[Owners] = []  # An id that this table deletes leaves those too, as they have one list of ids.
+        self._lost: set[Any] = set()
 
     def begin(self, rows: int, snapshot: Snapshot) -> tuple[list[Change], Array]:
         """Give what makes the store's ids the trainer's, and the rows that this gives new owners."""
@@ -47,19 +49,28 @@ class Owners:
         """The same for what has changed since the last call, at least among these rows."""
         return [], NO_ROWS
 
+    def take_lost(self) -> Array:
+        """Give the rows whose ids other tables have deleted, though they are still this one's."""
+        return NO_ROWS
+
     def are_served(self, numbers: Array) -> Array:
         return np.ones(len(numbers), bool)
 
     def differ(self, numbers: Array, values: Array, snapshot: Snapshot) -> tuple[Array, Array]:
         """Give which of these rows are otherwise in the store, and how they are there. An erased one is not found."""
         stored, found = snapshot.lookup(self.info.name, numbers, by_row=True)
-        return found & ~is_stored_as(values, stored, self.info), stored
+        differ = found & ~is_stored_as(values, stored, self.info)
+        if not (found.all() or takes_ids(self.info)):  # A row stays blank after its erasure is lifted.
+            differ[~found] = ~self.stream.erased(self.info.name, numbers[~found])
+        return differ, stored
 
     def add_rows(self, numbers: Array, values: Array) -> Iterator[Change]:
         if len(numbers):
             yield from (partial(self.stream.add_rows, name, numbers, values, by_row=True) for name in self.names)
 
     def delete_rows(self, ids: Any) -> list[Change]:
+        for other in self.sharers:
+            other._lost.update(ids)
         return [partial(self.stream.delete_rows, name, ids) for name in self.names if len(ids)]
 
 
@@ -80,7 +91,8 @@ class TrainersIds(Owners):
         self._row_of: dict[Any, int] = {}
         self.follow(np.arange(rows), rows)
         stored = (key for keys, _ in snapshot.scan(self.info.name) for key in keys.tolist())
-        return self.delete_rows([key for key in stored if key not in self._row_of]), NO_ROWS
+        gone, parted = [key for key in stored if key not in self._row_of], self._leaving_shared_rows(snapshot)
+        return self.delete_rows(gone + parted), np.array([self._row_of[key] for key in parted], np.int64)
 
     def follow(self, numbers: Array, rows: int) -> tuple[list[Change], Array]:
         left = self._ids[rows:].tolist()
@@ -88,6 +100,8 @@ class TrainersIds(Owners):
             self._ids = np.concatenate([self._ids[:rows], np.full(max(0, rows - len(self._ids)), None)])
         now = self._ask(numbers)
         changed = now != self._ids[numbers]
+        if len(numbers) < rows and self._were_renumbered(now[changed], numbers):
+            return self.follow(np.arange(rows), rows)
         numbers, now = numbers[changed], now[changed]
         left = [key for key in (*left, *self._ids[numbers]) if key is not None]
         for key in left:
@@ -97,6 +111,11 @@ class TrainersIds(Owners):
             if key is not None:
                 self._give(key, row)
         return self.delete_rows([key for key in left if key not in self._row_of]), numbers
+
+    def take_lost(self) -> Array:
+        rows = np.array(sorted(self._row_of[key] for key in self._lost if key in self._row_of), np.int64)
+        self._lost.clear()
+        return rows[self._ask(rows) == self._ids[rows]] if len(rows) else rows
 
     def are_served(self, numbers: Array) -> Array:
         served: Array = self._are_owned(numbers) | np.isin(numbers, self._spare_rows)
@@ -117,6 +136,24 @@ class TrainersIds(Owners):
         for name in self.names if owned.any() else ():
             yield partial(self.stream.add_rows, name, self._keys(numbers[owned]), values[owned])
         yield from super().add_rows(numbers[~owned], values[~owned])
+
+    def _leaving_shared_rows(self, snapshot: Snapshot) -> list[Any]:
+        """Ids that now have a row of their own, but in the store one that they would write for others too."""
+        names = [one.vocabulary for one in snapshot.key_maps().values() if one.matrix == self.info.name]
+        batches = [batch for name in names if name for batch in snapshot.without_key_maps().scan(name)]
+        used, users = np.unique(np.concatenate([NO_ROWS, *(rows[:, 0] for _, rows in batches)]), return_counts=True)
+        shared, leaving = [*used[users > 1], *self._spare_rows], []
+        for keys, rows in batches:
+            some = np.isin(rows[:, 0], shared)
+            pairs = zip(keys[some].tolist(), rows[some, 0].tolist(), strict=True)
+            leaving += [key for key, row in pairs if self._row_of.get(key, row) != row]
+        return leaving
+
+    def _were_renumbered(self, ids: Array, looked_at: Array) -> bool:
+        """Whether one of these came from another row that has a new id too. Then ids that seem gone may have moved."""
+        former = np.array([self._row_of[key] for key in ids.tolist() if key in self._row_of], np.int64)
+        former = former[~np.isin(former, looked_at)]
+        return bool(len(former)) and any(key is not None for key in self._ask(former))
 
     def _are_owned(self, numbers: Array) -> Array:
         return np.asarray(self._ids[numbers] != np.array(None))

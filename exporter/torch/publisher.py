@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
@@ -48,7 +49,9 @@ class Publisher:
             raise ValueError("dense_every and resync_every must be 1 or more")
         if not all(map(callable, (ids or {}).values())):
             raise TypeError("ids needs a function for each table, which gives the ids of an array of row numbers")
-        weights, snapshot = _whole_weights(model), stream.snapshot
+        weights = _whole_weights(model)
+        stream.flush()  # What it still holds would land over the version that the model is compared with.
+        snapshot = stream.snapshot
         if not snapshot.version:
             raise NotFoundError(f"{snapshot.model!r} has no live version; export the model, and then stream", "version")
         self._model, self._stream, self._dense_every, self._resync_every = model, stream, dense_every, resync_every
@@ -67,6 +70,7 @@ class Publisher:
                 own = ManagedIds if weight.zero_collision else Owners
                 owners = partial(TrainersIds, ids_of_rows=given[weight]) if weight in given else own
                 self._tables[weight.name] = TableChanges(weight, owners(stream, weight, entries[weight]))
+            _join_sharers([table.owners for table in self._tables.values()], snapshot)
             self._begin(snapshot, resync)
         except BaseException:
             self._unhook()
@@ -104,8 +108,16 @@ class Publisher:
 
     def _begin(self, snapshot: Snapshot, resync: bool) -> None:
         if resync:
+            owners = (table.owners for table in self._tables.values())
+            fixed = {name for one in owners if one.has_fixed_ids for name in one.names}
+            in_doubt = fixed & self._stream.matrices_with_changed_ids()
             with self._stream.restart():
                 for change in self._differences(snapshot):
+                    if change.args[0] in in_doubt:
+                        raise ValueError(
+                            f"a stream has changed the ids of {change.args[0]!r} since its export, so there is no "
+                            "telling whose this model's rows are; give the trainer's as ids="
+                        )
                     change()
         elif first := next(self._differences(snapshot), None):
             raise ValueError(
@@ -135,11 +147,15 @@ class Publisher:
                 yield from self._add(name)
         for name, table in self._tables.items():
             yield from table.against(snapshot, weights[name])
+        for table in self._tables.values():
+            yield from table.lost()
 
     def _changes(self, *, dense: bool, whole: bool) -> Iterator[Change]:
         weights = self._weights()
         for name, table in self._tables.items():
             yield from table.since_last(weights[name], whole=whole, chase_strays=dense and not self._resync_every)
+        for table in self._tables.values():
+            yield from table.lost()
         for name in self._dense if dense else ():
             if not (values := weights[name].tensor.detach()).equal(self._sent[name]):
                 self._sent[name] = values.clone()
@@ -170,6 +186,24 @@ def _whole_weights(model: nn.Module) -> list[Weight]:
             "Export its checkpoints, or give each rank's rows to stream.add_rows"
         )
     return weights
+
+
+def _join_sharers(tables: Iterable[Owners], snapshot: Snapshot) -> None:
+    """Tables that were exported with the same ids have one list of them, though the trainer may keep one for each."""
+    vocabularies = {key_map.matrix: key_map.vocabulary for key_map in snapshot.key_maps().values()}
+    groups = defaultdict[str, list[Owners]](list)
+    for table in tables:
+        if vocabulary := vocabularies.get(table.info.name):
+            groups[vocabulary].append(table)
+    for group in groups.values():
+        given = [table for table in group if isinstance(table, TrainersIds)]
+        if given and (others := [table.weight.name for table in group if table not in given]):
+            raise ValueError(
+                f"{listed(others)} and {given[0].weight.name!r} were exported with the same ids, so what changes "
+                "those of one changes all; give ids= for each"
+            )
+        for table in given:
+            table.sharers = [other for other in given if other is not table]
 
 
 def _close(tables: Iterable[TableChanges]) -> None:

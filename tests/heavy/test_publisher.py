@@ -349,6 +349,78 @@ def test_the_store_follows_the_trainers_ids(store, tmp_path, large, key, seed):
         start(model, stream)
 
 
+def ids_from(owners):
+    return lambda rows: [owners[row] for row in rows]
+
+
+def assert_served(run, name, owners):
+    run.stream.flush()
+    served = {
+        key: row.tolist() for batch in run.store.snapshot("m").scan(name) for key, row in zip(*batch, strict=True)
+    }
+    rows = run.model.state_dict()[name].tolist()
+    assert served == {key: row for key, row in zip(owners, rows, strict=True) if key is not None}
+
+
+def test_a_resync_covers_what_the_stream_still_holds(training):
+    run = training(partial(nn.Embedding, 3, 4), exported={"keys": {"*": [7, 8, 9]}})
+    run.stream.add_rows("weight", [7, 99], np.ones((2, 4), np.float32), step=10)
+    Publisher(run.model, run.stream, ids={"weight": ids_from([7, 8, 9])}, resync=True)
+    assert_served(run, "weight", [7, 8, 9])
+
+
+@pytest.mark.parametrize("resync", [False, True])
+def test_tables_that_were_exported_with_the_same_ids_keep_their_own(training, resync):
+    owners = {"0.weight": [7, 8, 9], "1.weight": [7, 8, 9]}
+    ids = {name: ids_from(ours) for name, ours in owners.items()}
+    run = training(lambda: nn.Sequential(nn.Embedding(3, 4), nn.Embedding(3, 4)), exported={"keys": owners}, ids=ids)
+    with pytest.raises(ValueError, match="give ids= for each"):
+        Publisher(run.model, run.stream, ids={"0": ids["0.weight"]})
+    for step, (first, second) in enumerate([([7, 5, 9], [7, 8, 6]), ([8, 5, 9], [7, 5, 6]), ([8, 4, 6], [7, 5, None])]):
+        owners["0.weight"][:], owners["1.weight"][:] = first, second
+        run.publisher.step(step + 1, resync=resync)
+        for name, ours in owners.items():
+            assert_served(run, name, ours)
+
+
+@pytest.mark.parametrize("exported", [{"keys": {"*": {7: 0, 8: 0}}}, {"keys": {"*": {8: 0}}, "unknown_row": {"*": 0}}])
+def test_an_id_leaves_the_row_that_it_shared(training, exported):
+    run, owners = training(partial(nn.Embedding, 3, 4), exported=exported), [7, None, 8]
+    Publisher(run.model, run.stream, ids={"weight": ids_from(owners)}, resync=True)
+    assert_served(run, "weight", owners)
+    assert run.store.snapshot("m").tensor("weight")[0].tolist() == run.model.weight[0].tolist()
+
+
+def test_renumbering_a_large_table_loses_no_id(training, large):
+    owners = list(range(20))
+    run = training(partial(nn.Embedding, 20, 4), exported={"keys": {"*": owners}}, ids={"weight": ids_from(owners)})
+    owners.reverse()
+    run.model.weight.data[:] = run.model.weight.data.flip(0)
+    run.publish()
+    assert_served(run, "weight", owners)
+
+
+def test_a_resync_needs_the_trainers_ids_once_a_stream_has_changed_them(training):
+    run = training(partial(nn.Embedding, 3, 4), exported={"keys": {"*": [7, 8, 9]}})
+    run.stream.delete_rows("weight", [8], step=1)
+    run.stream.add_keys("weight", [99], [1])
+    run.stream.add_rows("weight", [99], np.ones((1, 4), np.float32))
+    with pytest.raises(ValueError, match="no telling whose"):
+        Publisher(run.model, run.stream, resync=True)
+    Publisher(run.model, run.stream, ids={"weight": ids_from([7, 8, 9])}, resync=True)
+    assert_served(run, "weight", [7, 8, 9])
+
+
+def test_a_resync_brings_back_a_row_once_its_erasure_is_lifted(training):
+    run = training(partial(nn.Embedding, 3, 4), exported={"table": ["*"]})
+    run.store.erase("m", "weight", [1, 2])
+    run.store.lift("m", "weight", [1])
+    Publisher(run.model, run.stream, resync=True)
+    run.stream.flush()
+    vectors, found = run.store.snapshot("m").lookup("weight", [1, 2])
+    assert found.tolist() == [True, False] and vectors[0].tolist() == run.model.weight[1].tolist()
+
+
 def test_an_erased_row_is_not_refilled(training):
     run = training(partial(nn.Embedding, 3, 4), exported={"keys": {"*": [7, 8, 9]}})
     optimizer = torch.optim.AdamW(run.model.parameters())
