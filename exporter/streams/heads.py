@@ -47,8 +47,8 @@ class Head:
     def listing(self, table: str) -> Listing | None:
         if not (self.version and (vocabulary := self.names.vocabulary(table))):
             return None
-        rows = self.manifest.entries[self.manifest.matrix_of(table)].form.shape[0]
-        return Listing(self.entries[vocabulary], rows, self.version.full, self.full_step, self.rewinds)
+        matrix, ids = self.manifest.entries[self.manifest.matrix_of(table)], self.entries[vocabulary]
+        return Listing(ids, matrix.form.shape[0], matrix.blank, self.version.full, self.full_step, self.rewinds)
 
 
 class Run:

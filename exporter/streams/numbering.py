@@ -16,6 +16,7 @@ import numpy as np
 
 from kvexport.backends.errors import BadObjectError
 from kvexport.dtypes import Array
+from kvexport.erasure.filters import Blank
 from kvexport.errors import EntryError
 from kvexport.format.codes import find, key_codes
 from kvexport.format.records import Records
@@ -67,6 +68,7 @@ class Listing(NamedTuple):
 
     vocabulary: StoredEntry
     rows: int  # Of its matrix.
+    blank: bytes  # The rows of that which were erased.
     full: int
     full_step: int
     rewinds: int
@@ -156,7 +158,9 @@ class Numbering:
         self._last_step = max(self._last_step, int(update.steps.max()))
         unnamed = update.keys < head.rows
         unnamed[places] = False
-        yield update[unnamed & self._theirs.are_free(update.keys) if self._theirs else unnamed]
+        if self._theirs:  # An erased id's row has lost its name, and the head blanks it under another number.
+            unnamed &= self._theirs.are_free(update.keys) & ~find(Blank(self._base.blank).rows, update.keys)[0]
+        yield update[unnamed]
         yield Update("add_rows", update.name, ids, update.values[places], update.steps[places])
 
     def _placed(self, update: Update, head: Listing, may_place: bool) -> Array:

@@ -97,6 +97,18 @@ def test_shared_ids_stay_shared_and_an_erasure_parts_them(lmdb, tmp_path):
     assert all(lmdb.verify("m", version).ok for version in listed(lmdb))
 
 
+def test_an_erased_row_is_not_refilled_after_an_export_that_renumbers(lmdb):
+    export_ids(lmdb, 100, {"ann": 0, "bob": 1})
+    lmdb.erase("m", "emb", ["bob"])
+    with streaming(lmdb) as stream:
+        stream.add_rows("emb", [0], rows(1), step=120, by_row=True)
+        stream.flush()
+        assert export_ids(lmdb, 110, {"ann": 2, "bob": 0}).live
+        stream.add_rows("emb", [0, 1], rows(2, -7), step=130, by_row=True)
+    assert served(lmdb, "emb", ["ann", "bob"]) == [2, None]
+    assert -7 not in lmdb.snapshot("m").tensor("emb")
+
+
 def test_later_steps_reach_a_table_whose_name_gained_a_wrapper(lmdb):
     export_ids(lmdb, 100, {"ann": 0, "bob": 1})
     with streaming(lmdb) as stream:
