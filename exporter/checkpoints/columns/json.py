@@ -99,7 +99,7 @@ def _partners(name: str, node: _Outline, siblings: dict[Any, _Outline]) -> list[
     flat = {other: one for other, one in siblings.items() if one.is_object == node.is_object and not one.members}
     equal = [other for other, one in flat.items() if (one.length, list(one.first)) == (node.length, list(node.first))]
     if not node.holds_lists:
-        return [other for other in equal if ROW_NAME.fullmatch(other) and other != name and not node.is_object]
+        return [other for other in equal if ROW_NAME.fullmatch(other) and other != name]
     if "columns" in flat:  # pandas' "split", in which any column may be the ids.
         return ["columns"]
     own = [other for other in flat if other.partition("_")[0] == name.partition("_")[0] and is_key_name(other)]

@@ -34,7 +34,7 @@ def containers_in(roots: Mapping[str, Any]) -> dict[str, Callable[[], Container]
             pending.append((name, value.state))
         elif isinstance(value, Object | list | tuple):
             keys, items = (value.keys, value.items) if isinstance(value, Object) else (range(len(value)), value)
-            if name and items and not any(_plain(one) is None for part in (items, keys) for one in part):
+            if items and not any(_plain(one) is None for part in (items, keys) for one in part):
                 found[name] = partial(_container, value)
                 continue
             pending += (

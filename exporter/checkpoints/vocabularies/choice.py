@@ -49,10 +49,10 @@ def readings_in(sheet: Sheet, selector: str | None, height: int | None, prefix: 
                 found.append(reading(ids, rows, "likely"))
     for ids in candidates if stated else _likeliest(sheet, candidates, height):
         others = [column for column in columns if column is not ids and column.kind != "list"]
+        rivals = [column for column in others if column.is_called(ROW_NAME) and not _is_feature(column, ids)]
         # A first column named index is pandas' old one, which a sort leaves out of order.
-        named = [c for c in others if c.is_called(ROW_NAME) and (c.position or c.name != "index")]
-        if len(named) == 1 and not any(c.is_called(ROW_NAME) for c in others if c is not named[0]):
-            found.append(reading(ids, named[0], "stated"))
+        if len(rivals) == 1 and (rivals[0].position or rivals[0].name != "index"):
+            found.append(reading(ids, rivals[0], "stated"))
             continue
         found.append(reading(ids, None, "possible" if others else "stated"))
         for rows in (c for c in others if may_be_rows(c, height) and not c.is_called(COUNT_NAME)):
@@ -64,6 +64,12 @@ def readings_in(sheet: Sheet, selector: str | None, height: int | None, prefix: 
 def may_be_rows(column: Column, height: int) -> bool:
     """Rows that count from 1 pass too, so that they are not overlooked."""
     return column.is_whole and not column.repeats and all(0 <= float(cell) <= height for cell in column.cells)
+
+
+def _is_feature(column: Column, ids: Column) -> bool:
+    """As `category_idx` is beside `item_id`: it numbers something else, which several ids share."""
+    subject = re.match(r"(?i)(.+)[ _](?:index|idx)", column.name)
+    return bool(subject and column.repeats and subject[1].lower() not in f"{ids.name.lower()} row embedding")
 
 
 def _likeliest(sheet: Sheet, columns: Sequence[Column], height: int) -> Sequence[Column]:
@@ -80,7 +86,9 @@ def _likeliest(sheet: Sheet, columns: Sequence[Column], height: int) -> Sequence
         return descends or column.is_called(COUNT_NAME)
 
     def is_numbering(column: Column) -> bool:
-        if column.is_called(ROW_NAME) or (column.is_called(INDEX_NAME) and column.first_of_count is not None):
+        is_copy = column.name == KEYS and any(c.is_called(ROW_NAME) and c.cells == column.cells for c in sheet.columns)
+        is_index = column.is_called(INDEX_NAME) and column.first_of_count is not None
+        if column.is_called(ROW_NAME) or is_copy or is_index:
             return True
         return (
             len(columns) > 1 and column.first_of_count == 0 and Reading(sheet, column, limit=height).extent.is_identity

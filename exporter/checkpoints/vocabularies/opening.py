@@ -1,5 +1,6 @@
 """From a source of ids to its readings. `height` is that of their matrix; without one, only the ids are wanted."""
 
+import io
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,6 +24,8 @@ from kvexport.checkpoints.columns.text import UNMARKED, TextFile
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.pytorch import reader as pytorch
+from kvexport.checkpoints.pytorch.plain import containers_in
+from kvexport.checkpoints.pytorch.unpickler import MAX_BYTES, Unpickler
 from kvexport.checkpoints.vocabularies.choice import readings_in
 from kvexport.checkpoints.vocabularies.lines import WHOLE_LINES, is_csv, readings_of_lines
 from kvexport.checkpoints.vocabularies.reading import Reading
@@ -31,6 +34,7 @@ from kvexport.checkpoints.vocabularies.tokenizers import tokenizer_in, with_adde
 from kvexport.errors import CheckpointError
 
 _JSON = re.compile(r'\s*(\{\s*"|\[\s*("|-?[0-9]+\s*,))')
+_PICKLE = re.compile(rb"\x80[\x02-\x05]")
 NOT_READ = (".pkl", ".pickle", ".model", ".xlsx")
 
 
@@ -57,10 +61,16 @@ def readings_of_file(source: IdFile, encoding: str | None, height: int | None) -
     if reader := next((reader for reader in (numpy, pytorch) if reader.recognise(file)), None):
         inside: Checkpoint = reader.read(file, ReadOptions())
         names = [*(entry.name for entry in inside.entries), *inside.containers]
-        sheets = {name: _saved_sheet(inside, name, f"{file}:{name}") for name in names}
+        sheets = {name: _saved_sheet(inside, name, f"{file}:{name}".removesuffix(":")) for name in names}
         return _of_members(
             file, {"": sheets[names[0]]} if len(names) == 1 and not selector else sheets, selector, height
         )
+    if _PICKLE.match(file.head(2)):  # It is only described, as torch.save's is, so nothing in it runs.
+        root = Unpickler(io.BytesIO(file.read_all(MAX_BYTES)), str(file)).load()
+        if isinstance(root, list | tuple) or getattr(root, "maker", "").startswith(("builtins.", "collections.")):
+            found = containers_in({"": root}).items()
+            sheets = {name: Records.of(f"{file}:{name}".removesuffix(":"), values()) for name, values in found}
+            return _of_members(file, sheets, selector, height)
     text = TextFile(file, encoding)
     if file.name.lower().endswith(NOT_READ):
         raise CheckpointError(f"{file}: ids are not read from such files; save them as lines or as JSON")
@@ -91,6 +101,8 @@ def _of_members(file: Location, sheets: Mapping[str, Sheet], selector: str | Non
     for path in (path for path in members if not selector and not ROW_NAME.fullmatch(path.rpartition(".")[2])):
         with suppress(CheckpointError):
             readings += [replace(one, trust="possible") for one in readings_in(members[path], None, height, f"{path}:")]
+    if not sheets:
+        raise CheckpointError(f"{file} holds no list or dict of integers and strings; save the ids as lines or as JSON")
     if selector is not None or not readings:
         raise CheckpointError(f"{file} holds {list(members)!s:.300}; name the one with the ids, as FILE:NAME")
     return readings
@@ -122,7 +134,7 @@ def _table_in(text: TextFile, selector: str | None) -> Layout | None:
         even = sum(len(row) == layout.dialect.width for row in layout.rows) * 10 >= len(layout.rows) * 9
         if len(columns) < 2 or (selector and any(map(is_name, layout.header or ()))):
             return len(columns) > 1
-        if delimiter in "\t\x01" or (delimiter != " " and is_csv(text)) or (selector or "@1") != "@1":
+        if delimiter in "\t\x01" or (delimiter in DELIMITERS and is_csv(text)) or (selector or "@1") != "@1":
             return even
         has_numbers = any(column.is_numeric and all(map(NUMBER.fullmatch, column.cells)) for column in columns)
         return even and has_numbers and not columns[0].repeats
@@ -130,7 +142,9 @@ def _table_in(text: TextFile, selector: str | None) -> Layout | None:
     def rank(layout: Layout) -> tuple[bool, bool]:
         return any(map(is_name, layout.header or ())), any(column.is_numeric for column in layout.columns)
 
-    delimiters = [d for d in (*DELIMITERS, " ") if any(d in line for line in text.sample[-SAMPLE_ROWS:])]
+    last = [line for line in text.sample[-SAMPLE_ROWS:] if line]
+    gap = ":" if all(": " in line for line in last) else " "  # As YAML writes a map.
+    delimiters = [d for d in (*DELIMITERS, gap) if any(d in line for line in last)]
     layouts = filter(None, (find_layout(text.sample, delimiter, None, is_name) for delimiter in delimiters))
     layout = max(filter(is_table, layouts), key=rank, default=None)
     if layout and layout.rows[:1] == [["0", "1"]] and any(c.cells[0] in c.cells[1:] for c in layout.columns):

@@ -153,7 +153,7 @@ def settled(readings: Sequence[Reading], matrix: Tensor, first_row: int | None, 
     if not any(reading.rows for reading in best):  # A shuffled numbering speaks against the order, even if it misfits.
         best += [r for r in readings if r.rows and r.extent.span == r.extent.count and not r.extent.ascends]
     different = {_meaning(reading): reading for reading in reversed(best)}
-    if len(different) > 1:
+    if len(different) > 1 and len(set(map(_digest, different.values()))) > 1:  # A file may hold a map and its reverse.
         choices = "; ".join(f"{flag(one.selector)} gives {one}" for one in [*reversed(different.values())][:6])
         either_way = any(one.ids is other.rows for one in best for other in best)
         raise CheckpointError(
@@ -167,6 +167,13 @@ def _meaning(reading: Reading) -> object:
     found = reading.extent
     ids = reading.sheet.origin, reading.ids.position, reading.ids.cells[0], found.count
     return None if found.is_identity else (ids, found.low[0] if found.ascends else reading.rows)
+
+
+def _digest(reading: Reading) -> object:
+    """Equal for readings that give the same ids the same rows, in whatever order."""
+    blocks = (zip(map(cell_text, ids.to_pylist()), rows.tolist(), strict=True) for ids, rows, _ in reading.blocks())
+    are_strings = bool(reading.extent.survey.others) or reading.ids.spelling == "string"
+    return are_strings, sum(hash(f"{row} {key}") for pairs in blocks for key, row in pairs)
 
 
 def _row_numbers(cells: Any, where: Where) -> Array:

@@ -1,6 +1,8 @@
 """A matrix whose ids seem to lie beside it."""
 
 import gzip
+import json
+import pickle
 import shlex
 
 import numpy as np
@@ -51,6 +53,12 @@ def test_a_tensor(tmp_path, arrays, expected):
         ("my $(words).txt", "a\nb\nc\nd\n", "note"),
         ("user2idx.json", '{"a": 1, "b": 2, "c": 3}', "note"),
         ("a.tsv.gz", gzip.compress(b"id\tlabel\n0\ta\n1\tb\n2\tc\n3\td\n"), "note"),
+        ("remapped.pkl", pickle.dumps({42: 0, 3: 1, 907: 2, 1: 3}), "refusal"),
+        ("counted.txt", "4\n42\n3\n907\n1\n", "refusal"),
+        ("series.csv", "0\n42\n3\n907\n1\n", "refusal"),
+        ("a.csv", 'item_id,genres\n42,"[1, 2]"\n3,"[1, 4]"\n907,"[2, 5]"\n1,"[1, 2]"\n', "refusal"),
+        ("log.csv", "samples,loss\n640,0.5\n1280,0.4\n1920,0.3\n2560,0.2\n", None),
+        ("state.json", json.dumps({"history": [{"step": step} for step in (1, 10, 20, 30)]}), None),
         ("ids.txt", "7\n9\n", None),
         ("ids.txt", "0\n1\n2\n3\n", None),
         ("log.csv", "step,loss\n100,0.5\n200,0.4\n300,0.3\n400,0.2\n", None),
@@ -65,6 +73,19 @@ def test_a_file(tmp_path, name, content, kind):
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     assert advice(tmp_path / "emb.npy") == [(kind, f"emb={tmp_path / name}")] * bool(kind)
+
+
+def test_each_member_of_a_file_is_noticed(tmp_path):
+    np.savez(tmp_path / "model.npz", user=np.ones((9, 2)), item=MATRIX)
+    (file := tmp_path / "maps.json").write_text(json.dumps({"a": list(range(20, 29)), "b": IDS.tolist()}))
+    assert advice(tmp_path / "model.npz") == [("refusal", f"user={file}:a"), ("refusal", f"item={file}:b")]
+    assert [finding.entry for finding in opened(tmp_path / "model.npz", keys=f"user={file}:a").findings] == ["item"]
+
+
+def test_a_map_in_the_json_of_its_matrix(tmp_path):
+    content = {"item2idx": {"42": 0, "3": 1, "907": 2, "1": 3}, "vectors": (MATRIX / 2).tolist()}
+    (file := tmp_path / "emb.json").write_text(json.dumps(content))
+    assert advice(file) == [("refusal", f"emb={file}:item2idx")]
 
 
 def test_ids_that_one_matrix_has_are_missed_only_at_its_kin(tmp_path):
