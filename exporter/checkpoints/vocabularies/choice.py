@@ -94,14 +94,20 @@ def _likeliest(sheet: Sheet, columns: Sequence[Column], height: int) -> Sequence
             len(columns) > 1 and column.first_of_count == 0 and Reading(sheet, column, limit=height).extent.is_identity
         )
 
+    def is_shuffled_numbering(column: Column) -> bool:
+        other = next(one for one in columns if one is not column)
+        found = Reading(sheet, other, column, limit=height).extent if may_be_rows(column, height) else None
+        return bool(found and found.low[0] == 0 and found.count == found.span and not found.ascends)
+
     for is_left_out in (
         lambda column: column.repeats or (column.kind == "float" and column.dtype is not None and not column.is_whole),
         lambda column: column.is_numeric and is_count(column),
         is_numbering,
-        lambda column: not column.is_called(*KEY_NAMES),
     ):
         columns = [column for column in columns if not is_left_out(column)] or columns
-    return columns
+    named = [column for column in columns if column.is_called(*KEY_NAMES)]
+    # In `id,label`, the ids 2, 0, 1 may well be the labels' rows.
+    return named if named and (named == columns or not all(map(is_shuffled_numbering, named))) else columns
 
 
 def _reference(column: Column | None) -> str:
@@ -123,6 +129,8 @@ def _selected(sheet: Sheet, selector: str) -> list[Column | None]:
             f"{sheet.origin} has the columns {list(map(_reference, sheet.columns))!s:.300}, and no {selector!r}. "
             "Name the one with the ids, as FILE:COLUMN or FILE:COLUMN:ROW_COLUMN"
         )
+    if len(names) == 2 and known[names[0]] == known.get(names[1]):
+        raise CheckpointError(f"{sheet.origin}: {selector!r} names one column twice; give the ids', then the rows'")
     if repeated := [name for name in names if len(known.get(name, ())) > 1]:
         raise CheckpointError(f"{sheet.origin} has several columns named {repeated[0]!r}; give its number, such as @1")
     return [known[name][0] if name in known else None for name in names]

@@ -20,6 +20,9 @@ BLOCK_LINES = 1 << 15
 _MOST_ABOVE = 5
 _SPECIAL = re.compile(r"(?i)[<\[_(].*|pad(ding)?|unk(nown)?|oov|none|null|nan?|mask|other|default")
 _HEADER = re.compile(r"(?i)(.*[ _])?(names?|labels?|titles?|e?mail|customers?|accounts?|sku|token|word)|V1|sep=.")
+_CSV_HEADER = re.compile(r"(?i)x|_c0|col(umn)?_?[01]|values?|text|class(es)?|categor(y|ies)|vocab(ulary)?|isbn1[03]")
+_IN_APOSTROPHES = re.compile("'(.*)'")
+_PAIR = re.compile(r"(.+?)(?:::?|=)([0-9]{1,18})")
 _DIGIT = re.compile("[0-9]")
 _FIELDS = re.compile(r".*\t.*|[0-9]+[ ,;].+")
 
@@ -30,7 +33,7 @@ class Lines(Sheet):
     blanks: Literal["none", "between", "all"]  # Which blank lines are ids.
     skip: int = 0
     padding: str = ""  # What is stripped from each line.
-    unquotes: bool = False
+    quotes: re.Pattern[str] | None = None  # Those that are dropped.
     rows: int | None = None  # As a first line counts them.
 
     def __post_init__(self) -> None:
@@ -38,9 +41,9 @@ class Lines(Sheet):
         self.origin = str(self.text.file)
         are_numbers = self.blanks != "all" and all(NUMBER.fullmatch(cell.strip()) for cell in cells)
         column = Column(0, "A", "integer" if are_numbers else "text", cells, True, "exact")
-        if self.unquotes and not is_csv(self.text):
+        if self.quotes and (self.quotes is not QUOTED or not is_csv(self.text)):
             column = replace(column, kind="text", spelling="string")
-        elif are_numbers or self.unquotes:
+        elif are_numbers or self.quotes:
             column = replace(column, spelling="loose")
         self.columns = [column]
 
@@ -60,8 +63,8 @@ class Lines(Sheet):
                 cells + [line.strip(padding) for line in lines[max(0, self.skip + 1 - end) :]],
                 end + len(lines),
             )
-            if self.unquotes:
-                cells = [inside[1].replace('""', '"') if (inside := QUOTED.fullmatch(c)) else c for c in cells]
+            if self.quotes:
+                cells = [inside[1].replace('""', '"') if (inside := self.quotes.fullmatch(c)) else c for c in cells]
             numbers = range(end - len(cells), end)
             filled = [at for at, cell in enumerate(cells) if cell.strip(" \t") or self.blanks == "all"]
             done = filled[-1] + 1 if filled else 0  # Blank lines wait until an id follows them.
@@ -85,8 +88,9 @@ def readings_of_lines(text: TextFile, selector: str | None, height: int | None) 
     usual = filled[len(filled) // 2 :]
     # What every line has is no part of an id.
     marks = "".join(mark for mark in " \t,;" if all(mark in (line[0], line[-1]) for line in usual))
-    unquotes = is_csv(text) or all(QUOTED.fullmatch(line.strip(marks)) for line in usual)
-    plain = Lines(text, "none", padding=marks and marks + " \t", unquotes=unquotes)
+    fitting = (one for one in (QUOTED, _IN_APOSTROPHES) if all(one.fullmatch(line.strip(marks)) for line in usual))
+    quotes = next(fitting, QUOTED if is_csv(text) else None)
+    plain = Lines(text, "none", padding=marks and marks + " \t", quotes=quotes)
     cells = [cell.strip() for cell in plain.columns[0].cells]
     names = ["@1", *cells[:_MOST_ABOVE]]  # The selector for each number of lines above the ids.
 
@@ -100,7 +104,7 @@ def readings_of_lines(text: TextFile, selector: str | None, height: int | None) 
         if (name := selector.removesuffix(":-")) not in names:
             raise CheckpointError(f"{text.file} has one column, and no {selector!r}; use @1 if it has no header")
         return below(names.index(name))
-    if len(cells) > 1 and all(map(_FIELDS.fullmatch, cells[1:])):
+    if len(cells) > 1 and (all(map(_FIELDS.fullmatch, cells[1:])) or _are_pairs(cells, height or 0)):
         raise CheckpointError(
             f"{text.file}: lines such as {quoted(cells[1])} seem to hold more than an id. Part their fields with "
             f"tabs or, if each whole line is an id, add :{WHOLE_LINES} to the source"
@@ -119,6 +123,12 @@ def readings_of_lines(text: TextFile, selector: str | None, height: int | None) 
     return counted if height and stands_out else readings + counted
 
 
+def _are_pairs(cells: Sequence[str], height: int) -> bool:
+    """As `pear:2` and `fig:0` are, an id and its row, but not `user:2` and `user:0`."""
+    pairs = [pair for pair in map(_PAIR.fullmatch, cells) if pair and int(pair[2]) < height]
+    return all(len({pair[side] for pair in pairs}) == len(cells) for side in (1, 2))
+
+
 def _lines_above(sheet: Lines, cells: Sequence[str], *, for_rows: bool) -> tuple[int, int]:
     """How many of the first lines are surely no ids, and how many may be none."""
     rest, csv = cells[max(1, min(_MOST_ABOVE, len(cells) // 2)) :], is_csv(sheet.text)
@@ -126,7 +136,7 @@ def _lines_above(sheet: Lines, cells: Sequence[str], *, for_rows: bool) -> tuple
     have_digits = len(rest) > 2 and all(map(_DIGIT.search, rest))
 
     def is_name(cell: str) -> bool:
-        is_known = is_key_name(cell) or bool(_HEADER.fullmatch(cell)) or (csv and cell == "x")
+        is_known = is_key_name(cell) or bool(_HEADER.fullmatch(cell)) or (csv and bool(_CSV_HEADER.fullmatch(cell)))
         return is_known and not (len(rest) > 2 and all(map(is_key_name, rest)))
 
     def is_unlike(cell: str) -> bool:
