@@ -21,6 +21,7 @@ _PART_NAME = re.compile(
     r"(?:^|[._-])(?:part|shard|chunk)[._-]?(?:[mr]-)?([0-9]+)"
     r"|[._-]?([0-9]+)-of-[0-9]|^([0-9]+)\.part|^([0-9]{6})_[0-9]|(?:^|[_-])(0{6}[0-9]{6})(?:\.|$)"
 )
+_LAST_NUMBER = re.compile(r"([0-9]+)\.")
 _NUMBERING = re.compile(r"[0-9a-f]{8}[0-9a-f-]*|[0-9]+")  # Numbers and UUIDs.
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _NOT_PLAIN = {
@@ -89,6 +90,9 @@ class Joined(Sheet):
         # A task leaves no file in a partition for which it has no rows, so there gaps are usual.
         names = [part.file.name for part in self.dataset.parts if not part.partition and self.dataset.location.is_dir()]
         numbers = sorted({int(max(found.groups(""))) for name in names if (found := _PART_NAME.search(name))})
+        if not numbers and len(names) > 1:  # As in emb_3.parquet. A far larger number is an offset or a date.
+            numbers = sorted({int(found[1]) for name in names if (found := _LAST_NUMBER.search(name))})
+            numbers = numbers if max(numbers, default=0) <= 2 * len(numbers) else []
         first = int(numbers[:1] == [1] and not names[0].startswith("part-00"))  # Spark always writes its first.
         missing = next((wanted for wanted, number in enumerate(numbers, first) if number != wanted), None)
         if missing is not None and numbers[-1] < 1_000_000:

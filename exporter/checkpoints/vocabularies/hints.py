@@ -77,9 +77,10 @@ def hints(checkpoint: Checkpoint, source: Location, options: ReadOptions) -> Ite
         found.sort(key=lambda candidate: -len(_words(name) & _words(candidate.name + candidate.member)))
         shown = ([candidate for candidate in found if candidate.are_numbers] or found)[:3]
         keys = " or ".join(to_paste("--keys", f"{name}={candidate.source}") for candidate in shown)
+        names = " or ".join(repr(one.name + one.member) for one in shown)
         text = (
-            f"{' or '.join(repr(one.name + one.member) for one in shown)} may hold the ids of {name!r}, which otherwise takes row "
-            f"numbers. To serve it by those, pass {keys}; if callers send rows, pass {to_paste('--by-row', name)}"
+            f"{names} may hold the ids of {name!r}, which otherwise takes row numbers. "
+            f"To serve it by those, pass {keys}; if callers send rows, pass {to_paste('--by-row', name)}"
         )
         yield (refusal if shown[0].are_numbers else note)(text, matrix.name, unless_keyed=True)
 

@@ -19,7 +19,7 @@ from kvexport.errors import CheckpointError
 SHARD = re.compile(r"(.+)\.shard_(0|[1-9]\d{0,5})(\.weight|)")
 # Megatron, DeepSpeed and Llama number a file or its directory so. Any other rank counts only beside a second one.
 PARALLEL_RANK = re.compile(r"(?:[mt]p_rank_|^layer_\d+-model_|^consolidated\.)(\d{1,6})")
-ANY_RANK = re.compile(r"(?:rank|shard|part)[_-]?(\d{1,6})")
+ANY_RANK = re.compile(r"(?:rank|shard|part|(?<![a-z])[mt]p)[_-]?(\d{1,6})")
 FLAT = re.compile(r"(^|\.)_?flat_param(_\d+)?$")
 TABLE = re.compile(r"((emb|embed|embedding|_tokens|wte|table|bag)s?([._]\d+)?|embedding_bags\.\w+)\.weight$")
 NORM = re.compile(r"(norm|(?<![a-z])[lb]n)[^.]*\.weight$", re.IGNORECASE)

@@ -164,3 +164,18 @@ def test_single_value_columns_are_joined_across_blocks(tmp_path, monkeypatch):
     monkeypatch.setattr(arrow, "BLOCK_BYTES", 1000)
     columns = {"id": range(300), "v0": np.arange(300, dtype=np.float32), "v1": -np.arange(300, dtype=np.int16)}
     assert rows_of(write(tmp_path / "t.parquet", columns, row_group_size=70)) == [(n, [n, -n]) for n in range(300)]
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers", "is_held"),
+    [
+        ("part-0000{}", [0, 2], True),
+        ("emb_{}", [0, 1, 3], True),
+        ("emb_{}", [1, 2, 3], False),
+        ("emb_{}", [0, 1000, 2000], False),
+    ],
+)
+def test_a_gap_among_the_parts_holds_the_version(tmp_path, name, numbers, is_held):
+    for number in numbers:
+        write(tmp_path / f"{name.format(number)}.parquet", {"id": [number], "v": VECTORS[:1]})
+    assert [finding.kind for finding in opened(tmp_path).findings] == ["hold"] * is_held

@@ -60,6 +60,7 @@ def test_what_was_not_gathered_is_refused(tmp_path):
         "mp_rank_0{}_model_states.pt",
         "consolidated.0{}.pth",
         "model-rank-{}.pt",
+        "model-tp{}.pt",
         "last-shard{}.pt",
     ],
 )
