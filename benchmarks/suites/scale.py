@@ -17,11 +17,11 @@ _MOST_MIB = 512
 def run(bench: Bench) -> Iterator[Result | Table]:
     main, rows = bench.table(), []
     for backend, name in bench.backends.items():
-        (rate, ours), (_, theirs) = (
+        (_, ours), (_, theirs) = (
             watched_export(bench, main, bench.checkpoint(main), backend=backend, side=side) for side in (TODAY, RELEASE)
         )
         yield Result(f"Peak memory, the main table to {name}", "MiB", [ours], RELEASE, [theirs], at_most=1)
-        rows.append([f"{main.rows:,} rows of width {main.dim}, to {name}", figure(ours), figure(rate)])
+        rows.append([f"{main.rows:,} rows of width {main.dim}, to {name}", figure(ours)])
 
     small, large = Workload(bench.rows, 2), Workload(25 * bench.rows, 2)
     small_rate, _ = watched_export(bench, small, bench.checkpoint(small))
@@ -35,7 +35,7 @@ def run(bench: Bench) -> Iterator[Result | Table]:
         with bench.directory() as directory:
             source, flags = write_mapped(mapped, directory)
             found[f"A key map of {mapped.rows:,} {kind} ids"] = watched_export(bench, mapped, source, *flags)
-    for case, (rate, peak) in found.items():
+    for case, (_, peak) in found.items():
         yield Result(f"Peak memory: {case}", "MiB", [peak], at_most=_MOST_MIB)
-        rows.append([case, figure(peak), figure(rate)])
-    yield Table(["Table", "Peak memory, MiB", "Rows/s"], rows)
+        rows.append([case, figure(peak)])
+    yield Table(["Table", "Peak memory, MiB"], rows)
