@@ -63,7 +63,8 @@ class MappedFile(Guard):
             self.admitted = False
             if self in _leases.files and not self.readers:
                 _leases.files.remove(self)
-                with suppress(BlockingIOError):  # The system ends a lease that has kept a writer waiting too long.
+                # The system ends a lease that keeps a writer waiting, and the collector may close the file just now.
+                with suppress(BlockingIOError, ValueError):
                     fcntl.fcntl(self._descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
     def forget_lease(self) -> None:

@@ -20,7 +20,8 @@ class GivenIds(str):
     ids: Any  # A NumPy array of numbers, a list or a dict.
 
     @classmethod
-    def of(cls, ids: Any) -> "GivenIds":
+    def of(cls, ids: Any, number: int) -> "GivenIds":
+        """Tables share their ids only if they were given one object, which the `number` stands for."""
         import numpy as np  # --help does without it.
 
         def plain(value: Any) -> Any:
@@ -36,7 +37,7 @@ class GivenIds(str):
             ids = list(map(plain, np.asarray(ids).tolist() if hasattr(ids, "__array__") else ids))
         else:
             raise OptionError(f"keys takes a path, or ids as an array, a list or a dict, not {type(ids).__name__}")
-        given = cls(f"{GIVEN} ({xxh3_128_hexdigest(pickle.dumps(ids))})")
+        given = cls(f"{GIVEN} ({xxh3_128_hexdigest(pickle.dumps((number, ids)))})")
         given.ids = ids
         return given
 
@@ -82,8 +83,9 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         if isinstance(self.keys, Mapping):
+            objects = list(map(id, self.keys.values()))
             vars(self)["keys"] = {
-                glob: os.fspath(ids) if isinstance(ids, str | os.PathLike) else GivenIds.of(ids)
+                glob: os.fspath(ids) if isinstance(ids, str | os.PathLike) else GivenIds.of(ids, objects.index(id(ids)))
                 for glob, ids in self.keys.items()
             }
 

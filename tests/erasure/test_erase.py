@@ -278,7 +278,7 @@ def test_the_commands(lmdb, lmdb_url, tmp_path):
     write_table(lmdb, np.arange(-5, 5), VECTORS[:10])
     (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbf1\r\n\r\n 2 \r\n")
     (tmp_path / "b.csv").write_text("name;user\nx;3\n")
-    (tmp_path / "padded.txt").write_text("a \n")
+    (tmp_path / "padded.txt").write_text("a \nb\n")
     assert "--yes" in run("erase", "m", "t", 0, status=2)
     assert "no option --key-file" in run("erase", "m", "t", "--key-file", "a", "--yes", status=2)
     assert "spaces around" in run("erase", "m", "t", "--keys-file", tmp_path / "padded.txt", "--yes", status=1)

@@ -182,6 +182,7 @@ def test_redis_restarts_during_an_export(tmp_path, persistent):
         store.snapshot("m")
         if persistent:
             disturbed(store, source, server.restart, "begun")
+            store.promote("m", 2)  # Its rows are wider.
         else:
             with pytest.raises(kvexport.StoreError):
                 disturbed(store, source, server.restart, "begun")

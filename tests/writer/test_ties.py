@@ -46,6 +46,14 @@ def test_ids_that_are_given_to_one_name_of_a_weight_are_taken_under_all(lmdb):
         assert_array_equal(lmdb.snapshot("plain").lookup(name, [0, len(rows) - 1]).vectors, -rows[[-1, 0]])
 
 
+def test_ids_that_only_happen_to_be_equal_are_not_shared(lmdb, tmp_path):
+    np.savez(tmp_path / "c.npz", user_emb=np.eye(3, dtype=np.float32), item_emb=np.eye(3, dtype=np.float32))
+    lmdb.export(tmp_path / "c.npz", "m", keys={"user_emb": [7, 8, 9], "item_emb": [7, 8, 9]})
+    with lmdb.stream("m") as stream:
+        stream.delete_rows("user_emb", [7])
+    assert lmdb.snapshot("m").lookup("item_emb", [7]).found.all()
+
+
 def test_shared_ids_change_together_or_are_held(lmdb, tmp_path):
     np.savez(tmp_path / "c.npz", mf_emb=np.eye(2, dtype=np.float32), mlp_emb=np.eye(2, dtype=np.float32))
     (tmp_path / "users.txt").write_text("ann\nbob\n")
