@@ -9,7 +9,7 @@ A forked child may go on using all that it inherits, but for segment writers.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -98,7 +98,7 @@ class Shelf(Blobs, Protocol):
     def prefetch(self, segments: Collection[str]) -> None:
         """A hint that lookups are about to move to these segments. It never fails."""
 
-    def fetch(self, probes: Sequence[Probe]) -> list[bytes | None]:
+    def fetch(self, probes: Sequence[Probe]) -> Iterable[bytes | None]:
         """The value of each key, in order. None means never written: lost data is a BadObjectError."""
 
 

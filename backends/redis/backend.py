@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from weakref import WeakValueDictionary
 
 from kvexport.backends.contract import Load, Probe, Segment, SegmentWriter, Shelf
@@ -80,5 +80,5 @@ class RedisShelf(Objects):
     def prefetch(self, segments: Collection[str]) -> None:
         """The server decides what it keeps in memory."""
 
-    def fetch(self, probes: Sequence[Probe]) -> list[bytes | None]:
+    def fetch(self, probes: Sequence[Probe]) -> Iterable[bytes | None]:
         return segments.fetch(self, probes)

@@ -42,9 +42,10 @@ class Dispatcher:
         self.target = target
         self._topology = Topology(target)
 
-    def read(self, commands: Sequence[Command]) -> list[Any]:
-        """A read fails within the timeout."""
-        return self._persist(_Batch(self.target, self._topology, commands).attempt, self.target.timeout)
+    def read(self, commands: Sequence[Command], *, as_strings: bool = False) -> list[Any]:
+        """A read fails within the timeout. `as_strings` is as in `Link.receive`."""
+        batch = _Batch(self.target, self._topology, commands, as_strings=as_strings)
+        return self._persist(batch.attempt, self.target.timeout)
 
     def run(self, commands: Sequence[Command], replicas: Replicas = Replicas.IGNORE) -> list[Any]:
         """This waits out a stall or a failover."""
@@ -102,12 +103,19 @@ class _Batch:
     """Commands on their way. Each attempt sends those that have no answer yet."""
 
     def __init__(
-        self, target: Target, topology: Topology, commands: Sequence[Command], replicas: Replicas = Replicas.IGNORE
+        self,
+        target: Target,
+        topology: Topology,
+        commands: Sequence[Command],
+        replicas: Replicas = Replicas.IGNORE,
+        *,
+        as_strings: bool = False,
     ) -> None:
         self._target = target
         self._topology = topology
         self._commands = commands
         self._replicas = replicas
+        self._as_strings = as_strings
         self._replies: list[Any] = [None] * len(commands)
         self._pending: Sequence[int] = range(len(commands))
         self._detours: dict[int, Node] = {}  # These commands' keys have moved ahead of their slots.
@@ -125,7 +133,7 @@ class _Batch:
                 links.append(link := node.acquire(deadline))
                 link.send(self._wire(positions, detours), deadline)
             for link, (node, positions) in zip(links, shares, strict=True):
-                replies = link.receive(deadline)
+                replies = link.receive(deadline, as_strings=self._as_strings)
                 for position, reply in zip(positions, replies[1::2] if detours else replies, strict=True):
                     self._replies[position] = reply
                     if type(reply) is hiredis.ReplyError:

@@ -1,7 +1,8 @@
 """Pooled connections to one server.
 
 redis-py is not used. Its public calls take no deadline, make a round trip half as long again, and check a certificate
-only against the name that was dialled. hiredis, its parser, reads the replies.
+only against the name that was dialled. hiredis, its parser, reads the replies, apart from those with a lookup's
+values.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from kvexport.backends.redis import sockets
 from kvexport.backends.redis.resp import pack
 from kvexport.backends.redis.sockets import Address
 from kvexport.backends.redis.url import Target
+from kvexport.core.replies import ProtocolError, read_arrays
 
 _TRANSIENT_REPLIES = (
     *("LOADING", "TRYAGAIN", "CLUSTERDOWN", "MASTERDOWN", "READONLY", "BUSY", "UNBLOCKED", "MOVED", "NOREPLICAS"),
@@ -67,21 +69,17 @@ class Link:
         except OSError as error:
             raise self.node.failed(error) from None
 
-    def receive(self, deadline: float) -> list[Any]:
-        """Every reply that is due, errors included. A long one may pass the deadline as long as it keeps arriving."""
-        replies = []
+    def receive(self, deadline: float, *, as_strings: bool = False) -> list[Any]:
+        """Every reply that is due, errors included. A long one may pass the deadline as long as it keeps arriving.
+
+        With `as_strings`, the commands ask for arrays of values, and each comes as `Strings`.
+        """
         try:
             self._wait_until(deadline)
-            for _ in range(self.unread):
-                while (reply := self._parser.gets()) is False:
-                    size = self._socket.recv_into(self._buffer)
-                    if not size:
-                        raise ConnectionResetError("it closed the connection")
-                    self._parser.feed(self._buffer, 0, size)  # type: ignore[arg-type]
-                replies.append(reply)
+            replies = self._arrays() if as_strings else [self._reply() for _ in range(self.unread)]
         except OSError as error:
             raise self.node.failed(error) from None
-        except hiredis.ProtocolError:
+        except (hiredis.ProtocolError, ProtocolError):
             raise Refused(f"{describe(self.node.address)} does not speak the Redis protocol") from None
         self.unread = 0
         return replies
@@ -96,6 +94,24 @@ class Link:
 
     def close(self) -> None:
         self._socket.close()
+
+    def _reply(self) -> Any:
+        while (reply := self._parser.gets()) is False:
+            self._parser.feed(self._buffer, 0, self._read_into(self._buffer))  # type: ignore[arg-type]
+        return reply
+
+    def _arrays(self) -> list[Any]:
+        return [
+            hiredis.ReplyError(reply[1:].decode(errors="replace"))
+            if type(reply) is bytes and reply.startswith(b"-")
+            else reply
+            for reply in read_arrays(self.unread, self._read_into)
+        ]
+
+    def _read_into(self, buffer: bytearray | memoryview) -> int:
+        if not (size := self._socket.recv_into(buffer)):
+            raise ConnectionResetError("it closed the connection")
+        return size
 
     def _wait_until(self, deadline: float) -> None:
         """Setting it takes a system call, and from one lookup to the next it hardly differs."""

@@ -21,6 +21,7 @@ from kvexport.backends.redis.keys import SEAL_FIELD, Key
 from kvexport.backends.redis.objects import Objects
 from kvexport.backends.redis.resp import COMMAND_BYTES, MAX_ITEMS, Command, command, hset_commands, script
 from kvexport.core.packing import pack_command
+from kvexport.core.strings import Strings
 
 _BATCH_BYTES = 1 << 20
 _BATCHES_IN_FLIGHT = 2  # The server starts on one while the replies to the other come back.
@@ -136,20 +137,23 @@ class RedisSegment:
             raise _lost(self._objects, self.name, bucket, f"has {found} records instead of {seal.decode('latin-1')}")
 
 
-def fetch(objects: Objects, probes: Sequence[Probe]) -> list[bytes | None]:
+def fetch(objects: Objects, probes: Sequence[Probe]) -> Strings:
     commands: list[Command] = []
-    sources: list[tuple[str, int]] = []
+    sources: list[tuple[str, int, int]] = []
     for segment, bucket, keys in probes:
         assert isinstance(segment, RedisSegment)
         name, slot = segment.bucket_key(bucket)
         for start in range(0, len(keys), MAX_ITEMS):
-            commands.append((slot, pack_command((b"HMGET", name, SEAL_FIELD, *keys[start : start + MAX_ITEMS]))))
-            sources.append((segment.name, bucket))
-    values: list[bytes | None] = []
-    for source, reply in zip(sources, objects.dispatcher.read(commands), strict=True):
-        if reply.pop(0) is None:
-            raise _lost(objects, *source)
-        values += reply
+            fields = keys[start : start + MAX_ITEMS]
+            commands.append((slot, pack_command((b"HMGET", name, SEAL_FIELD), fields)))
+            sources.append((segment.name, bucket, len(fields)))
+    values, replies = Strings(), objects.dispatcher.read(commands, as_strings=True)
+    for (source, bucket, count), reply in zip(sources, replies, strict=True):
+        if type(reply) is not Strings or len(reply) != 1 + count:
+            raise objects.dispatcher.target.error("the server did not answer HMGET with a value for each field")
+        if reply[0] is None:
+            raise _lost(objects, source, bucket)
+        values.extend(reply[1:])
     return values
 
 

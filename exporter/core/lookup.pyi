@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, final, type_check_only
 
 import numpy as np
@@ -34,6 +34,6 @@ class Table:
 
 def look_up(
     queries: Iterable[tuple[Table, NDArray[Any], bool]],
-    fetch: Callable[[list[tuple[Any, int, list[bytes]]]], list[bytes | None]],
+    fetch: Callable[[list[tuple[Any, int, Sequence[bytes]]]], Iterable[bytes | None]],
 ) -> list[tuple[NDArray[Any], NDArray[Any]]]: ...
 def plain_integers(keys: list[Any], dtype: np.dtype[Any]) -> NDArray[Any] | None: ...

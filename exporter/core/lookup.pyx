@@ -15,9 +15,10 @@ from kvexport.core.buffers cimport (
     GOLDEN, Buffer, Code, Guard, buffer_of, code_at, last_not_above, load64, mix, same, scratch, swapped, u8, u64
 )
 from kvexport.core.runs cimport (
-    GROUP, MEMORY, ROWS, SLABS, Probe, Target, bucket_of, read_reply, read_slabs, recall, settle, stored_key
+    GROUP, MEMORY, ROWS, SLABS, Form, Probe, Target, bucket_of, read_reply, read_slabs, recall, settle, stored_key
 )
 from kvexport.core.stacks cimport Stack
+from kvexport.core.strings cimport String, Strings, strings_in, strings_of
 from kvexport.core.vectors cimport Decoder
 
 import numpy as np
@@ -50,7 +51,7 @@ def look_up(queries, fetch):
     while lookup.step != DONE:
         lookup.advance()
         while lookup.waiting.answered < lookup.waiting.count:
-            lookup.feed(fetch(next_trip(&lookup.waiting)))
+            lookup.feed(strings_of(fetch(next_trip(&lookup.waiting))))
     return lookup.results()
 
 
@@ -362,11 +363,12 @@ cdef class Lookup:
             self.step = <Step>(self.step + 1)
         return 0
 
-    cdef int feed(self, list replies) except -1:
+    cdef int feed(self, Strings replies) except -1:
         cdef Waiting* waiting = &self.waiting
         cdef Probe* probe
         cdef size_t count
-        for reply in replies:
+        cdef String reply
+        for reply in replies.items[: replies.count]:
             if waiting.answered == waiting.asked:
                 raise ValueError("there are more replies than keys")
             probe, count = waiting.probes + waiting.answered, alike(waiting, waiting.answered)

@@ -8,6 +8,8 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
+from kvexport.core.strings cimport String, Strings, strings_of
+
 import numpy as np
 
 
@@ -120,18 +122,21 @@ def pack_pages(
     return pages
 
 
-def pack_command(words):
+def pack_command(words, more=()):
     """A command as Redis takes it: a line with the number of its words, and for each its length and itself."""
-    cdef tuple listed = tuple(words)
-    cdef bytes word
-    cdef size_t size = 1 + digits(len(listed)) + 2
-    for word in listed:
-        size += 1 + digits(len(word)) + 2 + len(word) + 2
+    cdef Strings listed = strings_of(tuple(words))
+    listed.extend(more)
+    cdef String word
+    cdef size_t size = 1 + digits(listed.count) + 2
+    for word in listed.items[: listed.count]:
+        if not word.data:
+            raise TypeError("a word cannot be None")
+        size += 1 + digits(word.size) + 2 + word.size + 2
     command = PyBytes_FromStringAndSize(NULL, size)
-    cdef uint8_t *end = append_count(<uint8_t *>PyBytes_AS_STRING(command), ord("*"), len(listed))
-    for word in listed:
-        end = append_count(end, ord("$"), len(word))
-        end = append(append(end, PyBytes_AS_STRING(word), len(word)), LINE_END, 2)
+    cdef uint8_t *end = append_count(<uint8_t *>PyBytes_AS_STRING(command), ord("*"), listed.count)
+    for word in listed.items[: listed.count]:
+        end = append_count(end, ord("$"), word.size)
+        end = append(append(end, word.data, word.size), LINE_END, 2)
     return command
 
 

@@ -1,6 +1,7 @@
 from cpython.ref cimport PyObject
 
 from kvexport.core.buffers cimport Buffer, Code, u8, u32, u64
+from kvexport.core.strings cimport String
 
 cdef enum:
     GROUP = 256  # So many probes go through each step together.
@@ -71,4 +72,4 @@ cdef bint recall(const Probe* probe) noexcept nogil
 cdef void read_slabs(Probe* probes, size_t count) noexcept nogil
 cdef Code stored_key(const Probe* probe) noexcept nogil
 cdef size_t bucket_of(const Probe* probe) noexcept nogil
-cdef int read_reply(const Probe* probes, size_t count, reply) except -1
+cdef int read_reply(const Probe* probes, size_t count, String reply) except -1

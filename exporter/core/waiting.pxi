@@ -45,23 +45,25 @@ cdef int bring_together(Waiting* waiting) except -1:
 cdef list next_trip(Waiting* waiting):
     """The store is asked for each record once, and for each bucket's records together."""
     cdef Probe* probe
-    cdef Probe* before = NULL
-    cdef list wanted = [], keys = None
-    cdef size_t size = 0
-    cdef Code key
+    cdef const Form* run = NULL
+    cdef list wanted = []
+    cdef Strings keys = None
+    cdef size_t size = 0, index = 0, most_keys = TRIP_BYTES // PAGE_BYTES  # Each counts for a page at least.
+    cdef Buffer written = scratch(sizeof(Code) * min(waiting.count - waiting.answered, most_keys))
+    cdef Code* key = <Code*>written.data
     waiting.asked = waiting.answered
     while waiting.asked < waiting.count and size < TRIP_BYTES:
         probe = waiting.probes + waiting.asked
-        if not before or before.run != probe.run or bucket_of(before) != bucket_of(probe):
-            segment, bucket = (<list>probe.run.buckets)[bucket_of(probe)]
-            keys = []
+        if run != probe.run or index != bucket_of(probe):
+            run, index, keys = probe.run, bucket_of(probe), strings_in(written)
+            segment, bucket = (<list>run.buckets)[index]
             wanted.append((segment, bucket, keys))
-        key = stored_key(probe)
-        key = Code(swapped(key.position), swapped(key.rest))
-        keys.append((<char*>&key)[: probe.run.code_bytes if probe.run.layout == ROWS else 8])
-        size += probe.run.value_bytes + PAGE_BYTES
+        key[0] = stored_key(probe)
+        key[0] = Code(swapped(key.position), swapped(key.rest))
+        keys.add(<u8*>key, run.code_bytes if run.layout == ROWS else 8)
+        key += 1
+        size += run.value_bytes + PAGE_BYTES
         waiting.asked += alike(waiting, waiting.asked)
-        before = probe
     return wanted
 
 

@@ -93,10 +93,10 @@ class Contract:
         asked = [(last, MAX_BUCKETS - 1, [25, 0]), (first, 0, [3, 15, 1, 3]), (first, 1, [3]), (first, 2, [])]
         probes = [(segment, bucket, strings(keys[some])) for segment, bucket, some in [*asked, (first, 2, [15])]]
         rows = strings(values)
-        found = shelf.fetch(probes)
+        found = list(shelf.fetch(probes))
         assert found == [rows[25], None, rows[3], None, rows[1], rows[3], None, rows[15]]
-        assert shelf.fetch([(first, 2, strings(keys[[12]]))]) == [rows[12]]
-        assert shelf.fetch([]) == []
+        assert list(shelf.fetch([(first, 2, strings(keys[[12]]))])) == [rows[12]]
+        assert list(shelf.fetch([])) == []
         assert scan_all(last, MAX_BUCKETS - 1) == (strings(keys[20:]), rows[20:])
 
     def test_awkward_bytes_come_back_exactly(self, shelf):
@@ -104,13 +104,13 @@ class Contract:
         keys = np.frombuffer(b"".join(names), np.uint8).reshape(-1, 8)
         values = [b"\0", b"007", b"\r\n", b"12", b"-ERR\0\0", b"x" * 64_000]
         segment = shelf.open_segment(write_segment(shelf, {0: (keys, values), 1: (keys, keys)}))
-        assert shelf.fetch([(segment, 0, names), (segment, 1, names)]) == values + names
+        assert list(shelf.fetch([(segment, 0, names), (segment, 1, names)])) == values + names
         assert scan_all(segment, 0) == (names, values)
 
     def test_the_largest_value(self, shelf):
         keys, values = make_records(1, MAX_VALUE_BYTES)
         name = write_segment(shelf, {0: (keys, values)})
-        assert shelf.fetch([(shelf.open_segment(name), 0, strings(keys))]) == [values.tobytes()]
+        assert list(shelf.fetch([(shelf.open_segment(name), 0, strings(keys))])) == [values.tobytes()]
         shelf.remove([name])
 
     def test_scan_is_ordered_bounded_and_resumable(self, shelf):
@@ -122,7 +122,7 @@ class Contract:
         assert scan_all(segment, 5, bytes(keys[19_000]))[0] == strings(keys[19_000:])
         assert scan_all(segment, 5, bytes(keys[19_000]) + b"\0")[0] == strings(keys[19_001:])
         assert scan_all(segment, 5, b"\xff" * 8) == scan_all(segment, 6) == ([], [])
-        assert shelf.fetch([(segment, 5, strings(keys))]) == strings(values)
+        assert list(shelf.fetch([(segment, 5, strings(keys))])) == strings(values)
         assert segment.count() == 20_010
         shelf.remove([name])
 
@@ -137,7 +137,11 @@ class Contract:
             writer.write(0, keys[:0], values[:0])
             writer.seal()
         segment = shelf.open_segment("empty")
-        assert (segment.count(), list(segment.scan(0)), shelf.fetch([(segment, 1, strings(keys))])) == (0, [], [None])
+        assert (segment.count(), list(segment.scan(0)), list(shelf.fetch([(segment, 1, strings(keys))]))) == (
+            0,
+            [],
+            [None],
+        )
 
     def test_a_writer_keeps_no_reference_to_its_buffers(self, shelf):
         keys, values = (array.copy() for array in make_records(10))
@@ -146,7 +150,7 @@ class Contract:
             writer.write(0, keys, values)
             keys[:] = values[:] = 0
             writer.seal()
-        assert shelf.fetch([(shelf.open_segment("reused"), 0, strings(asked))]) == expected
+        assert list(shelf.fetch([(shelf.open_segment("reused"), 0, strings(asked))])) == expected
 
     def test_a_repeated_key_is_refused(self, shelf):
         keys, values = make_records(3)

@@ -51,7 +51,7 @@ class Table:
     def fetch(self, shelf=None):
         shelf = shelf or self.shelf
         segment = shelf.open_segment(self.name)
-        return shelf.fetch([(segment, bucket, strings(keys)) for bucket, (keys, _) in self.contents.items()])
+        return list(shelf.fetch([(segment, bucket, strings(keys)) for bucket, (keys, _) in self.contents.items()]))
 
     def check(self, shelf=None):
         assert self.fetch(shelf) == self.values

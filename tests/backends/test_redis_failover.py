@@ -78,7 +78,7 @@ def ride_through(url, outage):
         writer.seal()
         reader.result()
         assert shelf.swap_catalog(b"before", b"after")
-        assert shelf.fetch([(shelf.open_segment("rows"), 0, strings(keys))]) == strings(values)
+        assert list(shelf.fetch([(shelf.open_segment("rows"), 0, strings(keys))])) == strings(values)
 
 
 @pytest.mark.parametrize("outage", ["killed", "frozen"])

@@ -30,13 +30,34 @@ def replica(server):
         yield replica
 
 
+@pytest.mark.parametrize(
+    ("reply", "problem"),
+    [
+        (b"*2\r\n$1\r\n2\r\n$1\r\nx\r\n", "a value for each field"),
+        (b"+OK\r\n", "a value for each field"),
+        (b"*3\r\n$1\r\n2\r\n:1\r\n$-1\r\n", "does not speak the Redis protocol"),
+        (b"-ERR no \xff\r\n", "replied: ERR no"),
+    ],
+)
+def test_a_wrong_reply_to_a_lookup_is_an_error_and_the_next_lookup_is_right(server, reply, problem):
+    wrong = []
+    with proxy(server, lambda words: wrong.pop() if wrong and words[0] == b"HMGET" else None) as url:
+        shelf = open_backend(url).shelf("ranker")
+        keys, values = make_records(2, 4)
+        probes = [(shelf.open_segment(write_segment(shelf, {0: (keys, values)})), 0, strings(keys))]
+        wrong.append(reply)
+        with pytest.raises(StoreError, match=problem):
+            shelf.fetch(probes)
+        assert list(shelf.fetch(probes)) == strings(values)
+
+
 def test_no_command_has_more_than_3999_arguments(server):
     with proxy(server, lambda words: b"-ERR too many arguments\r\n" if len(words) > 3999 else None) as url:
         shelf = open_backend(url).shelf("ranker")
         keys, values = make_records(10_000, 4)
         segment = shelf.open_segment(write_segment(shelf, {0: (keys, values), 1: (keys, strings(values))}))
         for bucket in (0, 1):
-            assert shelf.fetch([(segment, bucket, strings(keys))]) == strings(values)
+            assert list(shelf.fetch([(segment, bucket, strings(keys))])) == strings(values)
         server.client().hset(KeyNames("kvexport").objects("ranker").name, mapping=dict.fromkeys(range(4000), "0 0"))
         shelf.remove(shelf.names())
     assert server.client().dbsize() == 0

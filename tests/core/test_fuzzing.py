@@ -1,9 +1,10 @@
-"""Damaged slabs, pages and batches give right rows or an error. Under a sanitizer, no read strays either.
+"""Damaged slabs, pages, batches and replies give right rows or an error. Under a sanitizer, no read strays either.
 
 Each damaged value is an allocation of its own, so that the sanitizer knows where it ends. KVEXPORT_TEST_DAMAGE sets the
 number of rounds.
 """
 
+import io
 import os
 import struct
 from collections import Counter
@@ -11,6 +12,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 import google_crc32c
+import hiredis
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -19,6 +21,7 @@ from numpy.testing import assert_array_equal
 import kvexport
 from kvexport.core.buffers import Guard, LayerError
 from kvexport.core.lookup import Table
+from kvexport.core.replies import ProtocolError, read_arrays
 from kvexport.core.runs import Pages, Rows, Slabs
 from kvexport.format.batch import Batch
 from kvexport.format.codes import key_codes, stride_of
@@ -152,3 +155,79 @@ def test_damaged_batches_and_those_whose_parts_do_not_fit(lmdb, lmdb_url, kind):
             snapshot.lookup("t", KEYS[kind])
         with pytest.raises(kvexport.StoreError):
             list(snapshot.scan("t"))
+
+
+def random_replies(random, sizes):
+    def value():
+        return None if random.integers(5) == 0 else (b"\r\n$-1" + random.bytes(size := random.choice(sizes)))[:size]
+
+    return [
+        [value() for _ in range(random.integers(9))] if random.integers(4) else b"-MOVED 7 127.0.0.1:1"
+        for _ in range(random.integers(1, 5))
+    ]
+
+
+def on_the_wire(reply):
+    if isinstance(reply, bytes):
+        return reply + b"\r\n"
+    values = [b"$-1\r\n" if value is None else b"$%d\r\n%b\r\n" % (len(value), value) for value in reply]
+    return b"*%d\r\n%b" % (len(reply), b"".join(values))
+
+
+def received(random, count, data, most):
+    source = io.BytesIO(data)
+    replies = read_arrays(count, lambda room: source.readinto(room[: random.integers(1, most + 1)]))
+    return [reply if isinstance(reply, bytes) else list(reply) for reply in replies], source.tell()
+
+
+@pytest.mark.parametrize(("sizes", "most"), [([0, 1, 9, 10], 2), ([0, 1, 560, 30_000, 65_520, 200_000], 100_000)])
+def test_replies_are_the_same_however_they_arrive(sizes, most):
+    random = np.random.default_rng(0)
+    for _ in range(ROUNDS // 4):
+        data = b"".join(map(on_the_wire, replies := random_replies(random, sizes)))
+        assert received(random, len(replies), data, most) == (replies, len(data))
+
+
+def test_a_block_may_end_at_any_byte_of_a_reply():
+    for size in range(65_480, 65_540):
+        replies = [[bytes(size), None, b"value"], b"+OK", [b""]]
+        source = io.BytesIO(b"".join(map(on_the_wire, replies)))
+        first, line, last = read_arrays(3, source.readinto)
+        assert [list(first), line, list(last)] == replies
+
+
+def test_damaged_replies_are_refused_or_read_as_hiredis_reads_them():
+    random, seen = np.random.default_rng(0), Counter()
+    for _ in range(4 * ROUNDS):
+        count = len(replies := random_replies(random, [0, 3, 40, 300]))
+        data = damaged(random, b"".join(map(on_the_wire, replies)))
+        try:
+            replies, size = received(random, count, data, 500)
+        except ProtocolError:
+            seen["refused"] += 1
+            continue
+        seen["read"] += 1
+        (reference := hiredis.Reader()).feed(data[:size])
+        for reply, expected in [(reply, reference.gets()) for reply in replies]:
+            assert reply == expected if isinstance(reply, list) else isinstance(expected, bytes | hiredis.ReplyError)
+        assert reference.gets() is False
+    assert min(seen["refused"], seen["read"]) > ROUNDS / 4
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(b"*-1\r\n", b"*\r\n", b"*999999999\r\n", b"*0\r\n*0\r\n", b":1\r\n", b"*1\r\n*0\r\n", b"*0\n\n"),
+        *(b"*1\r\n$%b\r\nab\r\n" % size for size in (b"1", b"3", b"-2", b"-12", b"99999999", b"%d" % (2**64 + 2))),
+        b"-" * 100_000 + b"\r\n",
+    ],
+    ids=lambda data: repr(data[:30]),
+)
+def test_replies_that_break_the_protocol(data):
+    with pytest.raises(ProtocolError):
+        read_arrays(1, io.BytesIO(data).readinto)
+
+
+def test_a_source_cannot_claim_more_bytes_than_fit():
+    with pytest.raises(ProtocolError):
+        read_arrays(1, lambda room: len(room) + 1)
