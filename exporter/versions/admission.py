@@ -118,10 +118,13 @@ def _reasons_to_wait(catalog: Catalog, version: Version, first_head: Version | N
     is_streaming = _is_of_run(version, head) and head is not None and STREAMS in head.requires
     is_paused = catalog.paused is not None and (bool(version.over) or version.run == catalog.paused)
     is_nightly = _is_of_run(version, head) and not version.over
+    has_restarted = first_head is not None and first_head.number < catalog.restarted
+    # Until a restarted trainer gives a step, there is no telling whether an export lies before it.
+    is_restarting = head is not None and head.step is None and head.full < catalog.restarted
     reasons = {
         ON_HOLD: catalog.hold,
         PAUSED: is_paused or (catalog.rolled_back and version.streamed),
-        RESTARTED: is_nightly and first_head is not None and first_head.number < catalog.restarted,
+        RESTARTED: is_nightly and (has_restarted or is_restarting),
         BEHIND: is_behind(catalog, version),
         NO_STEP: is_streaming and not version.over and version.step is None,
     }

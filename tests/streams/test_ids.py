@@ -198,6 +198,17 @@ def test_a_copy_of_a_version_that_is_held_back_is_held_back(lmdb):
     assert lmdb.copy("m", lmdb, held, as_model="copied").live
 
 
+def test_an_export_is_held_while_a_restarted_trainer_has_given_no_step(lmdb):
+    export(lmdb)
+    with streaming(lmdb) as stream:
+        with stream.restart():
+            stream.add_rows("user", [1], rows(7))
+        stream.flush()
+        assert not export(lmdb, 666, step=105).live
+        push(stream, 2, 8, 201)
+    assert served(lmdb, "user", [1, 2]) == [7, 8]
+
+
 def test_a_restart_may_drop_all_the_ids_that_were_streamed(lmdb):
     export_ids(lmdb, 100, {"ann": 0})
     with streaming(lmdb) as stream:
