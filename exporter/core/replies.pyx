@@ -12,7 +12,7 @@ from kvexport.core.buffers cimport Buffer, buffer_of, u8
 from kvexport.core.strings cimport Strings, strings_in
 
 cdef size_t FIRST_BLOCK_BYTES = 64 << 10
-cdef size_t BLOCK_BYTES = 2 << 20  # Each block is twice the one before, up to this.
+cdef size_t BLOCK_BYTES = 4 << 20  # Allocators reuse one large block, but give several small ones back to the system.
 cdef size_t LINE_BYTES = 64 << 10
 cdef Py_ssize_t DIGITS = 9  # Redis holds no value over 512 MiB.
 
@@ -102,7 +102,7 @@ cdef class Reader:
         """Wait until so many unread bytes lie together."""
         cdef size_t arrived
         if self.at + wanted > self.size:
-            self.start_block(wanted + min(2 * self.size or FIRST_BLOCK_BYTES, BLOCK_BYTES))
+            self.start_block(wanted + (BLOCK_BYTES if self.size else FIRST_BLOCK_BYTES))
         while self.filled < self.at + wanted:
             arrived = self.read_into(self.view[self.filled :])
             if not 0 < arrived <= self.size - self.filled:
