@@ -51,6 +51,14 @@ class Ask(Struct):
     top: int | None = None
     exclude: Any = None
 
+    def is_bare(self) -> bool:
+        """Whether it has only keys, as most entries do."""
+        return (
+            self.table is self.offsets is self.combiner is self.weights is self.missing is self.dtype is None
+            and self.dot is self.cosine is self.top is self.exclude is None
+            and self.by_row is False
+        )
+
 
 class Score(NamedTuple):
     kind: Literal["dot", "cosine"]

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import islice
-from operator import is_
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from kvexport.errors import EntryError, RequestError
 from kvexport.search.ranking import Best
-from kvexport.server.messages import LookupRequest, TableQuery
+from kvexport.server.messages import LookupRequest
 from kvexport.server.service import entries, metrics
 from kvexport.server.service.limits import check_aliases, check_keys, check_reply, check_searches, reply_bytes
 from kvexport.server.settings import MIB, Settings
@@ -21,7 +19,6 @@ from kvexport.snapshots.snapshot import Snapshot
 _SMALL_KEYS = 4096
 _SMALL_ENTRIES = 64
 _SMALL_REPLY_BYTES = 2 * MIB
-_NO_OPTIONS = astuple(TableQuery())[1:]
 
 
 class Answer(Struct):
@@ -43,7 +40,7 @@ class Lookup:
             check_aliases(sum(asked.table is not None for asked in request.tables.values()))
         keys, size, tables, is_small = 0, 0.0, snapshot.tables, len(request.tables) <= _SMALL_ENTRIES
         for name, asked in request.tables.items():
-            if (info := tables.get(name)) and all(map(is_, astuple(asked)[1:], _NO_OPTIONS)):  # As most entries are.
+            if (info := tables.get(name)) and asked.is_bare():
                 self._entries[name] = bare = entries.of_keys(asked.keys, info)
                 rows = len(bare)
             else:

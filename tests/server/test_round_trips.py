@@ -120,6 +120,11 @@ def test_a_request_that_fails_takes_no_other_with_it(store_url):
     assert first["t1"].vectors.tolist() == last["t1"].vectors.tolist() == [(ROWS[1] + 1).tolist()]
 
 
+@pytest.mark.parametrize("option", TableQuery.__struct_fields__[1:])
+def test_an_entry_with_any_option_is_not_bare(option):
+    assert TableQuery([3]).is_bare() and not TableQuery([3], **{option: np.zeros(2)}).is_bare()
+
+
 def test_a_ranking_request_needs_no_thread_on_lmdb(lmdb_url):
     async def main():
         service = Service(Settings(lmdb_url), metrics.report)
