@@ -16,7 +16,7 @@ from kvexport.versions.lease import LEASE_SECONDS, TURN_SECONDS, Lease
 ON_HOLD = "the model is on hold after a rollback (promote a version to lift the hold)"
 PAUSED = "its run is paused after a rollback (`kvexport resume` lets it go on)"
 NO_STEP = "its run is being streamed, and without --step there is no telling which streamed rows are newer"
-RESTARTED = "its trainer started again while it was being exported, so it may be of steps that were abandoned"
+RESTARTED = "its trainer has restarted, so it may be of abandoned steps (export again after the trainer's next step)"
 WAITS = (ON_HOLD, PAUSED, BEHIND, NO_STEP)  # These reasons say nothing against the version itself.
 
 Result = TypeVar("Result")

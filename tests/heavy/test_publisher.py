@@ -304,12 +304,13 @@ def test_bad_ids_are_refused(training):
 def test_the_store_follows_the_trainers_ids(store, tmp_path, large, key, seed):
     """Ids are admitted, evicted, moved and erased, the table grows, and the trainer restarts and exports."""
     model, owners, erased = nn.Sequential(nn.Embedding(8, 4)), [None, *map(key, range(7))], set()
-    chance, known = random.Random(seed), 7
+    chance, known, has_stepped = random.Random(seed), 7, True
     start = partial(Publisher, ids={"0": lambda rows: [owners[row] for row in rows]})
 
     def export(step):
         keys = {"keys": {"0.weight": {one: row for row, one in enumerate(owners) if one is not None}}}
-        assert models.export(store, model, tmp_path, run="r", step=step, unknown_row={"0.weight": 0}, **keys).live
+        result = models.export(store, model, tmp_path, run="r", step=step, unknown_row={"0.weight": 0}, **keys)
+        assert result.live == has_stepped
 
     export(step := 0)
     checkpoint = copy.deepcopy((model, owners, step))
@@ -332,6 +333,7 @@ def test_the_store_follows_the_trainers_ids(store, tmp_path, large, key, seed):
                 checkpoint = copy.deepcopy((model, owners, step))
             elif event == "export":
                 export(step)
+            has_stepped = event != "restart"
             if event == "restart":
                 model, owners, step = copy.deepcopy(checkpoint)
                 publisher = start(model, stream, resync=True)

@@ -152,7 +152,7 @@ def test_a_restart_holds_back_an_export_of_abandoned_steps(lmdb):
             stream.add_rows("user", [1, 2], rows(0, 0))
         stream.flush()
         push(stream, 3, 3, 101)
-    assert "started again" in " ".join(abandoned.report.held_back)
+    assert "has restarted" in " ".join(abandoned.report.held_back)
     assert served(lmdb, "user", [1, 2, 3]) == [0, 0, 3]
     assert export(lmdb, 50, step=100).live and served(lmdb, "user", [1, 2, 3]) == [50, 50, 3]
 
