@@ -39,18 +39,21 @@ def names_in(*groups: type) -> list[str]:
     return [field.name for group in groups for field in fields(group)]
 
 
+CLEAN_UP = ["keep", "keep_full", "keep_for"]
+
 # Several commands take each of these groups whole, so it is listed once.
 GROUPS = {
     "Content flags": names_in(SelectOptions, ContentOptions),
     "Update flags": names_in(UpdateOptions),
-    "Publishing flags": names_in(PublishOptions),
+    "Publishing flags": [name for name in names_in(PublishOptions) if name not in CLEAN_UP],
+    "Clean-up flags": CLEAN_UP,
     "Worker flags": names_in(RunOptions),
     "Reading flags": names_in(ReadOptions),
 }
 
 
 def page() -> str:
-    exports = rows_of(main.commands["export"])
+    grouped = rows_of(main.commands["export"]) | rows_of(main.commands["prune"])  # prune's wording suits all.
     takers = defaultdict[Row, list[str]](list)
     for name, command in main.commands.items():
         for row in ungrouped_rows(command):
@@ -61,7 +64,7 @@ def page() -> str:
         "## Common flags",
         listed((f"{flag} ({in_words(flag, names)})", meaning) for (flag, meaning), names in common.items()),
         *(section(name, command, common) for name, command in main.commands.items()),
-        *(f"## {title}\n\n{listed(exports[name] for name in names)}" for title, names in GROUPS.items()),
+        *(f"## {title}\n\n{listed(grouped[name] for name in names)}" for title, names in GROUPS.items()),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -99,7 +102,8 @@ def flag_row(option: click.Option) -> Row:
     if option.show_default and option.default not in (None, ()) and not option.is_flag:
         default = str(option.default).removesuffix(".0")
     notes = ["Required."] * option.required + [f"Default: {default.removesuffix(']')}."] * bool(default)
-    value = "" if option.is_flag else option.metavar or "|".join(getattr(option.type, "choices", ["N"]))
+    values = getattr(option.type, "choices", ["FILE" if isinstance(option.type, click.Path) else "N"])
+    value = "" if option.is_flag else option.metavar or "|".join(values)
     flag = f"{option.opts[0]} {value}".strip()
     return f"`{flag}`" + "..." * option.multiple, prose(" ".join([meaning, *notes]))
 
