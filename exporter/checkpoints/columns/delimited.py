@@ -5,7 +5,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, count, islice
 from typing import Any
@@ -84,7 +84,10 @@ class Delimited(Sheet):
             )
 
     def _parsed_ahead(self, keys: Sequence[Column], values: Sequence[Column]) -> Iterator[Future[Block]]:
-        with self.text.open() as file, ThreadPoolExecutor(_THREADS) as pool:
+        pool = ThreadPoolExecutor(_THREADS)
+        with self.text.open() as file, ExitStack() as stack:
+            # The garbage collector may end an abandoned read in any thread, where to join others can deadlock.
+            stack.callback(pool.shutdown, wait=False)
             waiting, numbers = deque[Future[Block]](), count(len(list(islice(file, len(self.layout.above)))) + 1)
             rest = (line for line, _ in zip(self.text.lines(file), numbers, strict=False))
             longest = max(map(len, self.text.sample), default=0)
