@@ -1,6 +1,11 @@
 """NumPy's .npy files and .npz archives."""
 
 import io
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from numpy.lib import format as npy
 
@@ -8,7 +13,9 @@ from kvexport.checkpoints.checkpoint import BLOCK_BYTES, Checkpoint, Tensor
 from kvexport.checkpoints.entries import Unreadable, checkpoint_of, or_unreadable
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
-from kvexport.checkpoints.pytorch.plain import object_array
+from kvexport.checkpoints.pytorch.containers import Saved
+from kvexport.checkpoints.pytorch.plain import containers_in, object_array
+from kvexport.checkpoints.pytorch.tensors import tensors_in
 from kvexport.checkpoints.pytorch.unpickler import MAX_BYTES, Unpickler
 from kvexport.checkpoints.spans import ZIP_MAGIC, Archive, Span, member_names
 from kvexport.checkpoints.views import View, packed_strides
@@ -22,20 +29,42 @@ def recognise(source: Location) -> bool:
 
 
 def read(source: Location, options: ReadOptions) -> Checkpoint:
+    objects: dict[str, Any] = {}
     if source.head(4) != ZIP_MAGIC:
-        array = _array(source.stem, Span.whole(source))
-        if isinstance(array, Unreadable):
+        array = _array(source.stem, Span.whole(source), objects)
+        containers = _containers({"": objects.get(source.stem)}, source)
+        if isinstance(array, Unreadable) and not containers:
             raise CheckpointError(f"{source} {array.reason}")
-        return checkpoint_of("NumPy array", [array], [source])
+        return replace(checkpoint_of("NumPy array", [array], [source]), containers=containers)
     archive = Archive(Span.whole(source))
     members = [archive.member(name) for name in archive.names]
     arrays = [member for member in members if member.name.endswith(".npy") and not member.name.startswith("__MACOSX/")]
     named = [(span.name.removesuffix(".npy"), span) for span in arrays]
-    found = [or_unreadable(name, False, _array, name, span) for name, span in named]
-    return checkpoint_of("NumPy archive", found, [source])
+    found = [or_unreadable(name, False, _array, name, span, objects) for name, span in named]
+    containers = _containers(objects, source)
+    found = [one for one in found if isinstance(one, Tensor) or one.name not in containers]
+    return replace(checkpoint_of("NumPy archive", found, [source]), containers=containers)
 
 
-def _array(name: str, span: Span) -> Tensor | Unreadable:
+def _containers(objects: dict[str, Any], source: Location) -> dict[str, Callable[[], Any]]:
+    """What may be ids in pickled objects. Nothing else is taken from them."""
+
+    def items(array: Tensor) -> list[Any]:
+        return [item for block in array.streams[0].read() for item in block.values.tolist()]
+
+    found: dict[str, Callable[[], Any]] = containers_in(objects)
+    for name, root in objects.items():
+        with suppress(CheckpointError, LookupError):
+            for one in tensors_in(
+                Saved(root, dict[str, Span]().__getitem__, False, Span.whole(source)), name, root_name=name
+            ):
+                if isinstance(one, Tensor) and len(one.shape) == 1 and one.dtype.kind in "iuO":
+                    found[one.name] = partial(items, one)
+    return found
+
+
+def _array(name: str, span: Span, objects: dict[str, Any]) -> Tensor | Unreadable:
+    """What was saved as a single object, such as a dict of ids, is described in `objects`."""
     with span.open() as read_at:
         header = io.BytesIO(read_at(0, min(span.size, MAX_HEADER_BYTES)))
     try:
@@ -47,7 +76,9 @@ def _array(name: str, span: Span) -> Tensor | Unreadable:
 
     if dtype.kind == "O":
         pickle = io.BytesIO(span.read_all(MAX_BYTES)[header.tell() :])
-        return object_array(name, Unpickler(pickle, str(span)).load())
+        array = Unpickler(pickle, str(span)).load()
+        objects |= {} if shape else {name: array.state[-1][0]}
+        return object_array(name, array)
     if dtype.kind not in "biufcSU" or dtype.char in "gG" or not 0 < dtype.itemsize <= BLOCK_BYTES:
         span.check()  # Damage is the likelier cause.
         return Unreadable(name, f"has the unsupported dtype {dtype}; save it as plain numbers or as str")

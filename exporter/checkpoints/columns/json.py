@@ -17,6 +17,7 @@ from kvexport.checkpoints.columns.text import MAX_LINE, TextFile
 from kvexport.errors import CheckpointError, UnreachableError
 
 MAX_DEPTH = 4  # Of the members that can be named.
+_SPLIT = ({"columns", "index", "data"}, {"columns", "data"}, {"name", "index", "data"})  # A DataFrame, or a Series.
 _DEPTHS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 
 Path = tuple[str, ...]
@@ -43,17 +44,19 @@ class _Outline:
 
     is_object: bool = False
     length: int = 0
+    room: float = SAMPLE_RECORDS  # For more of the first. Settings take little, as ids may follow many of them.
     first: dict[Any, Any] = field(default_factory=dict)
 
     def fill(self, start: str, events: Iterator[tuple[str, Any]], *, stops: bool = False) -> None:
         self.is_object = start == "start_map"
         for kind, value in events:
-            if _DEPTHS.get(kind) == -1 or (stops and self.length == SAMPLE_RECORDS):
+            if _DEPTHS.get(kind) == -1 or (stops and self.room <= 0):
                 return
             name, self.length = value if self.is_object else self.length, self.length + 1
             kind, value = next(events) if self.is_object else (kind, value)
             depth = _DEPTHS.get(kind, 0)
-            if self.length <= SAMPLE_RECORDS:
+            if self.room > 0:
+                self.room -= 1 if depth or not self.is_object else 1 / 8
                 self.first[name] = _Outline() if depth else value
                 if depth:
                     self.first[name].fill(kind, events)
@@ -73,6 +76,11 @@ class _Outline:
         return len(flat) * 2 > len(self.first)
 
     @property
+    def is_split(self) -> bool:
+        arrays = {name for name, one in self.members.items() if not one.is_object}
+        return set(self.first) in _SPLIT and arrays >= set(self.first) - {"name"}
+
+    @property
     def holds_records(self) -> bool:
         """Whether its items are objects with the same fields, rather than columns or tables of their own."""
         shapes = [(list(one.first), list(one.members)) for one in self.members.values() if one.is_object]
@@ -83,13 +91,17 @@ class _Outline:
 
 def _sheets(text: TextFile, node: _Outline, path: Path, siblings: dict[Any, _Outline]) -> Iterator[tuple[str, Sheet]]:
     name = ".".join(path)
+    origin = f"{text.file}:{name}" if path else str(text.file)
+    if node.is_split:
+        yield name, Records(origin, partial(_split, text, path, node))
+        return
     if not node.is_object or not node.members or node.holds_lists or node.holds_records:
         # yajl's floats are fast, but come with integers of only 63 bits.
         inner = [value for member in (node, *node.members.values()) for value in member.first.values()]
         fast = bool(node.members) and not any(type(value) is int and value >> 60 > 0 for value in inner)
         read = partial(_records, text, path, node, _partners(path[-1], node, siblings) if path else [], fast)
-        yield name, Records(f"{text.file}:{name}" if path else str(text.file), read, has_text_keys=True)
-    if node.is_object and node.length < SAMPLE_RECORDS and len(path) < MAX_DEPTH:
+        yield name, Records(origin, read, has_text_keys=True)
+    if node.is_object and node.room > 0 and len(path) < MAX_DEPTH:
         for member in filter(None, node.members):
             yield from _sheets(text, node.members[member], (*path, member), node.members)
 
@@ -100,8 +112,6 @@ def _partners(name: str, node: _Outline, siblings: dict[Any, _Outline]) -> list[
     equal = [other for other, one in flat.items() if (one.length, list(one.first)) == (node.length, list(node.first))]
     if not node.holds_lists:
         return [other for other in equal if ROW_NAME.fullmatch(other) and other != name]
-    if "columns" in flat:  # pandas' "split", in which any column may be the ids.
-        return ["columns"]
     own = [other for other in flat if other.partition("_")[0] == name.partition("_")[0] and is_key_name(other)]
     return own or equal or [other for other in flat if is_key_name(other) and not node.is_object]
 
@@ -122,13 +132,28 @@ def _records(text: TextFile, path: Path, node: _Outline, partners: Sequence[str]
     columns = [items(path, fast), *(items((*path[:-1], name), False) for name in partners)]
     for number, pairs in enumerate(zip_longest(*columns, fillvalue=(None, None)), 1):
         keys, values = zip(*pairs, strict=True)
-        if "columns" in partners or len(set(keys)) > 1:
+        if len(set(keys)) > 1:
             raise CheckpointError(
                 f"{text.file}: {path[-1]!r} does not have one item for each of {', '.join(map(repr, partners))}. "
                 'Save it again; from pandas, with to_json(orient="records")'
             )
         fields = dict(zip((path[-1], *partners), values, strict=True))
         yield number, {KEYS: keys[0], **fields} if node.is_object else fields
+
+
+def _split(text: TextFile, path: Path, node: _Outline) -> Numbered:
+    """As pandas writes with orient="split". Its index has no name, as in CSV."""
+
+    def items(member: str) -> Iterator[Any]:
+        return (item for _, item in _records(text, (*path, member), _Outline(), (), False))
+
+    is_series, has_index = "name" in node.first, "index" in node.first
+    names = [""] * has_index + [str(name) for name in ([node.first["name"] or 0] if is_series else items("columns"))]
+    for number, (*index, row) in enumerate(zip_longest(*[items("index")] * has_index, items("data")), 1):
+        cells = index + ([row] if is_series or not isinstance(row, list) else row)
+        if not len(cells) == len(names) == len(set(names)):
+            raise CheckpointError(f"{text.file}, record {number} lacks a value or a name for a column; save it again")
+        yield number, dict(zip(names, cells, strict=True))
 
 
 def _member(key: str, value: Any) -> dict[str, Any]:

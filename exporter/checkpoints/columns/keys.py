@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kvexport.checkpoints.columns.sheet import Column, cell_text
-from kvexport.checkpoints.columns.syntax import PLAIN_INTEGER
+from kvexport.checkpoints.columns.syntax import PLAIN_INTEGER, PRINTED, stands_out
 from kvexport.checkpoints.columns.text import quoted
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.dtypes import Array, KeyType
@@ -27,7 +27,8 @@ _AS_FLOAT = re.compile(r"-?(?:0|[1-9][0-9]{0,14})\.0+|-?[0-9](\.[0-9]{1,30})?[eE
 _EXACT_IN_FLOAT32 = 1 << 24
 _EXACT_IN_FLOAT64 = 1 << 53
 _ROUNDED = re.compile(r"-?[0-9](?:[.,][0-9]+)?[eE]\+[0-9]+")
-_NO_ID = re.compile(r"(?i)nan|na|#?n/a|<na>|null|none|\\n|total|sum|mean|average")
+_SUMMARY = r"((grand |sub)?totals?|sum|mean|average)(:.*)?|\([0-9]+ rows\)"
+_NO_ID = re.compile(rf"(?i)nan|na|#?n/a|<na>|null|none|\\n|{_SUMMARY}")
 _AS_WRITTEN = "if the keys are meant as text, pass --key-dtype string to take them as they are written"
 
 Where = Callable[[int], str]
@@ -69,10 +70,14 @@ class Survey:
     highest: int = 0
     beyond_float32: bool = False  # Whether one key proves that the ids were never held as float32.
     first: dict[str, str] = field(default_factory=dict)  # Where each kind of odd key was first seen.
+    last: tuple[str, str] = ("", "")  # The last key, and where it is.
 
     def see(self, cells: Any, where: Where) -> None:
         cells = _exact(cells, where)
-        if self.column.spelling == "string" or not len(cells):
+        if not len(cells):
+            return
+        self.last = cell_text(cells[-1].as_py()).strip(" "), where(len(cells) - 1)
+        if self.column.spelling == "string":
             return
         if not pa.types.is_integer(cells.type) and not self.others:
             cells = _as_integers(cells)
@@ -110,7 +115,18 @@ class Survey:
         return ["no id" if _NO_ID.fullmatch(key) else kind, *["padded"] * (key != written)]
 
     def key_type(self, findings: list[Finding]) -> KeyType:
-        first = self.first
+        first, (last, end), sample = self.first, self.last, self.column.cells
+        if len(printed := list(filter(PRINTED.fullmatch, sample))) * 2 > len(sample):
+            raise CheckpointError(
+                f"{end}: keys such as {quoted(printed[0])} are Python objects as they print, not ids. "
+                f"Save each one's own value, as with decode() or item(), or, {_AS_WRITTEN}"
+            )
+        # A list of words may end in "total".
+        is_odd = stands_out(last, sample[:-1]) or (not last.islower() and self.column.spelling != "string")
+        if is_odd and re.fullmatch(_SUMMARY, last.lower()):
+            raise CheckpointError(
+                f"{end}: the last key, {quoted(last)}, marks a summary. Remove the row or, {_AS_WRITTEN}"
+            )
         if "empty" in first:
             raise CheckpointError(f"{first['empty'].rpartition(': ')[0]} has no key; fill it in or remove the line")
         if "rounded" in first:

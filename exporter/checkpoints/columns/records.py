@@ -1,5 +1,6 @@
 """Sheets of Python values: the records of a JSON file, ids that are held in memory, or a tensor."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -11,7 +12,17 @@ import orjson
 import pyarrow as pa
 
 from kvexport.checkpoints.checkpoint import Tensor
-from kvexport.checkpoints.columns.sheet import KEYS, VALUES, Block, Column, Sheet, batched, cell_text, letters
+from kvexport.checkpoints.columns.sheet import (
+    KEYS,
+    SAMPLE_ROWS,
+    VALUES,
+    Block,
+    Column,
+    Sheet,
+    batched,
+    cell_text,
+    letters,
+)
 from kvexport.checkpoints.columns.syntax import PLAIN_INTEGER, Kind, cell_kind, is_fraction, usual_kind
 from kvexport.checkpoints.columns.text import BLOCK_CHARACTERS, MAX_COLUMNS, quoted
 from kvexport.dtypes import name_of
@@ -103,18 +114,26 @@ class TensorSheet(Sheet):
     @cached_property
     def columns(self) -> Sequence[Column]:  # type: ignore[override]
         dtype, shape = self.tensor.dtype, self.tensor.shape
-        if self.tensor.refusal or dtype.kind not in "iufO" or not shape or shape[1:] not in ((), (1,)):
+        are_pairs = shape[1:] == (2,) and dtype.kind != "f"
+        if self.tensor.refusal or dtype.kind not in "iufO" or not shape or not (are_pairs or shape[1:] in ((), (1,))):
             cause = self.tensor.refusal or f"it is {name_of(dtype)} of shape {list(shape)}"
             raise CheckpointError(f"{self.origin} is no list of integers or strings: {cause}")
-        cells = [cell_text(cell) for block in islice(self.blocks([]), 1) for cell in block.cells[0][:200].to_pylist()]
-        if dtype.hasobject:
-            return [Column(0, "A", "text", cells, True, "string")]
-        return [Column(0, "A", "float" if dtype.kind == "f" else "integer", cells, True, dtype=dtype)]
+        kind: Kind = "text" if dtype.hasobject else "float" if dtype.kind == "f" else "integer"
+        columns = [
+            Column(at, letters(at), kind, (), True, *(("string", None) if dtype.hasobject else ("loose", dtype)))
+            for at in range(math.prod(shape[1:]))
+        ]
+        first = next((block.cells for block in self.blocks(columns)), [pa.array([])] * len(columns))
+        samples = ([*map(cell_text, cells[:SAMPLE_ROWS].to_pylist())] for cells in first)
+        return [replace(column, cells=cells) for column, cells in zip(columns, samples, strict=True)]
 
     def blocks(self, keys: Sequence[Column], values: Sequence[Column] = ()) -> Iterator[Block]:
         for (row, *_), ids in (block for stream in self.tensor.streams for block in stream.read()):
-            cells = pa.array(ids.reshape(-1), pa.large_binary() if ids.dtype.hasobject else None)
-            yield Block([cells], f"{self.origin}, item", range(row + 1, row + 1 + len(cells)))
+            if ids.shape[1:] != self.tensor.shape[1:]:
+                raise CheckpointError(f"{self.origin} is saved in parts of its columns; save it whole")
+            kind = pa.large_binary() if ids.dtype.hasobject else None
+            cells = [pa.array(ids[:, key.position] if ids.ndim == 2 else ids, kind) for key in keys]
+            yield Block(cells, f"{self.origin}, item", range(row + 1, row + 1 + len(ids)))
 
 
 def is_vector(value: Any) -> bool:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from kvexport.checkpoints.columns.syntax import Kind, is_whole
@@ -28,6 +28,9 @@ ROW_NAME = re.compile(r"(?i)(.*[ _])?(row|index|idx)|row[ _]?(id|index|idx|no|nu
 COUNT_NAME = re.compile(
     r"(?i)(.*[ _.])?(counts?|cnt|freq|frequency|size|clicks|views|popularity|degree|rank|label|class|cluster|category"
     r"|target|year|epoch|steps?|timestamp)|(n|num)(_.*)?"
+)
+MEASURE_NAME = re.compile(
+    r"(?i)(.*[ _.])?(norm|l[12]|magnitude|score|prob|probability|confidence|distance|similarity|loss|idf|bias)"
 )
 _NUMBERED_NAME = re.compile(r"([^0-9]*(?:[0-9]+[^0-9]+)*?)([0-9]{1,9})\]?")
 
@@ -60,6 +63,10 @@ class Column:
     @property
     def repeats(self) -> bool:
         return len(set(self.cells)) < len(self.cells)
+
+    @property
+    def descends(self) -> bool:
+        return self.is_whole and all(float(a) >= float(b) for a, b in pairwise(self.cells))
 
     @property
     def first_of_count(self) -> int | None:
@@ -113,6 +120,9 @@ def families(columns: Sequence[Column]) -> list[list[Column]]:
     for column in columns:
         if not column.is_called(INDEX_NAME) and (parts := _NUMBERED_NAME.fullmatch(column.name)):
             runs[parts[1]].append((int(parts[2]), column))
+    for column in columns:  # pandas reads a repeated name as v, v.1, v.2.
+        if min((number for number, _ in runs.get(f"{column.name}.", ())), default=0) == 1:
+            runs[f"{column.name}."].append((0, column))
     found = ([column for _, column in sorted(run, key=lambda pair: pair[0])] for run in runs.values() if len(run) > 1)
     return [family for family in found if any(column.is_numeric for column in family)]
 

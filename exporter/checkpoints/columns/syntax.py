@@ -1,8 +1,8 @@
-"""How numbers and lists of numbers are spelled in text, and so what kind of thing a cell holds."""
+"""How numbers, lists of numbers and ids are spelled in text, and so what kind of thing a cell holds."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 Kind = Literal["integer", "float", "text", "list", "other"]
@@ -12,10 +12,18 @@ INTEGER = re.compile(r"[+-]?[0-9]+")
 NUMBER = re.compile(r"[+-]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]+)?|nan|inf|infinity)", re.IGNORECASE)
 PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")  # Not 007, which would not come back as written.
 BRACKETED = re.compile(r"(?:[\w.]+\()?\[")  # How a list begins.
+# As str() writes an id that is still bytes, a tensor, a NumPy scalar or a row of one.
+PRINTED = re.compile(
+    r"""b'.*'|b".*"|(?:tensor|array|Decimal|UUID|ObjectId|Row|(?:np|numpy|tf)\.\w+)\(.+|[(\[](?:-?[0-9]+|'.*'),?[)\]]"""
+)
 
 _NUMPY_SCALAR = re.compile(r"(?:np|numpy)\.\w+\(([^()]*)\)")
 _CALL = re.compile(r"[\w.]+\((\[.*\])(?:,[^\[\]]*)?\)", re.DOTALL)  # array([...], dtype=float32), tensor([...])
 _BRACKETS = ("[]", "()", "{}")
+_SPECIAL = re.compile(
+    r"(?i)[<\[_(@*].*|pad(ding)?|unk(nown)?|oov|[bes]os|cls|sep|start|end|blank|mask|none|null|nan?|other|default"
+)
+_NAME = re.compile(r"[^\W\d][\w .#-]+")
 
 
 def is_whole(cell: str) -> bool:
@@ -50,6 +58,8 @@ def cell_kind(cell: str) -> Kind:
         return "integer"
     if NUMBER.fullmatch(cell.replace(",", ".")):
         return "float"
+    if cell.startswith(("np.int", "np.uint")) and _NUMPY_SCALAR.fullmatch(cell):  # An id, rather than a list of one.
+        return "text"
     items = list_items(cell).split(SEPARATOR, 8)[:8]
     numbers = sum(NUMBER.fullmatch(item.strip(" \n[(")) is not None for item in items)
     return "other" if not cell else "list" if numbers * (1 + ("[" in cell)) >= len(items) else "text"
@@ -66,6 +76,25 @@ def usual_kind(kinds: Iterable[Kind]) -> Kind:
     if count["list"] >= numbers:
         return "list"
     return "float" if count["float"] * 2 >= numbers else "integer"
+
+
+def stands_out(cell: str, ids: Sequence[str]) -> bool:
+    """Whether it lacks the shape that all the ids share, as `ticker` does above IBM and KO. `<pad>` may."""
+    if not ids or _SPECIAL.fullmatch(cell):
+        return False
+    if all(map(NUMBER.fullmatch, ids)):
+        return cell_kind(cell) == "text"
+    own, shapes = _shape(cell), set(map(_shape, ids))
+    lacking = frozenset.intersection(*shapes) - own
+    if len(ids) < 3 or not _NAME.fullmatch(cell):  # Less speaks for a header then.
+        return "9" in lacking and (len(ids) > 2 or "_" in own - frozenset.union(*shapes))
+    is_short = len(set(map(len, ids))) == 1 and 2 * len(cell) < len(ids[0])
+    return bool(lacking) or is_short or (len(shapes) == 1 and own not in shapes and len(ids) > 3)
+
+
+def _shape(cell: str) -> frozenset[str]:
+    """The kinds of its characters."""
+    return frozenset("9" if c.isdigit() else "A" if c.isupper() else "a" if c.isalpha() else c for c in set(cell))
 
 
 def numbers_in(cells: Iterable[str]) -> list[str]:

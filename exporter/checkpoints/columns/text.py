@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from typing import TextIO
 
 from kvexport.checkpoints.columns.compression import decompressed_head, open_decompressed
+from kvexport.checkpoints.columns.syntax import is_whole
 from kvexport.checkpoints.files import Location
 from kvexport.errors import CheckpointError, OptionError
 
@@ -22,6 +23,7 @@ SAMPLE_CHARACTERS = 256 << 10
 ENDS = "\n\x1a"  # DOS tools end a file with Ctrl-Z.
 UNMARKED = "If it is UTF-16 or UTF-32 text without a byte-order mark, pass --encoding, such as utf-16-le"
 CONTROL = re.compile(r"[\x00\x03-\x08\x0e-\x19]")  # Hive parts its cells with Ctrl-A, and a list with Ctrl-B.
+_BETWEEN = re.compile(r"[\s,;|\[\]()]+")
 _MARKS = {  # UTF-32's marks begin like UTF-16's, so they come first.
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
@@ -101,3 +103,27 @@ class TextFile:
 
     def at(self, line: int) -> str:
         return f"{self.file}, line {line}"
+
+
+class TextRow(TextFile):
+    """Numbers on one line of any length, or as NumPy prints them, read as if each had a line."""
+
+    @property
+    def fits(self) -> bool:
+        *cells, _ = _BETWEEN.split(self.head.lstrip(" [(") + " " * (len(self.head) < 1024))
+        if len(cells) < 3 or not all(map(is_whole, cells)):
+            return False
+        if self.head.count("[") == self.head.startswith("[") == 1:
+            return True
+        with self.open() as text:
+            while (part := text.readline(MAX_LINE)) and not part.endswith("\n"):
+                pass
+            return not text.read(MAX_LINE).strip()
+
+    def batches(self, text: TextIO, count: int) -> Iterator[list[str]]:
+        rest = ""
+        for chunk in chain(iter(partial(text.read, 16 * count), ""), " "):
+            *cells, rest = _BETWEEN.split(rest + chunk)
+            if len(rest) > MAX_LINE:
+                raise CheckpointError(f"{self.file} has a cell of over {MAX_LINE:,} characters; write an id a line")
+            yield list(filter(None, cells))

@@ -5,7 +5,16 @@ from itertools import takewhile
 from statistics import median
 from typing import NamedTuple
 
-from kvexport.checkpoints.columns.sheet import COUNT_NAME, INDEX_NAME, KEY_NAMES, KEYS, VECTOR_NAME, Column, families
+from kvexport.checkpoints.columns.sheet import (
+    COUNT_NAME,
+    INDEX_NAME,
+    KEY_NAMES,
+    KEYS,
+    MEASURE_NAME,
+    VECTOR_NAME,
+    Column,
+    families,
+)
 from kvexport.checkpoints.columns.syntax import INTEGER, NUMBER
 from kvexport.checkpoints.columns.text import quoted
 from kvexport.checkpoints.options import ReadOptions
@@ -159,7 +168,9 @@ def _find_vector(columns: Sequence[Column], key: Column | None) -> list[Column]:
     columns = [c for c in _without(columns, [key, *(_leading(columns) if key else [])]) if c.position is not None]
     if lists := [column for column in columns if column.kind == "list"]:
         return [_only([c for c in lists if c.is_called(VECTOR_NAME)] or lists, "vectors", "--vector-column")]
-    named = [column for column in columns if not column.is_called(INDEX_NAME)]
+    named = [
+        column for column in columns if not column.is_called(INDEX_NAME) or (column.position and not column.is_whole)
+    ]
     if found := families(named):
         _only([family[0] for family in found], "vectors' first values", "--vector-column")
         return found[0]
@@ -170,10 +181,15 @@ def _find_vector(columns: Sequence[Column], key: Column | None) -> list[Column]:
 
 
 def _require_only_values(vector: Sequence[Column]) -> None:
-    """Integers among fractions are as likely a count or a label, unless their name makes them one of a run."""
+    """Unless it is one of a run, a column of integers among fractions, or one named like `norm`, may be no value."""
     fractions = [c for c in vector if c.is_numeric and not c.is_whole and (c.kind == "float" or c.dtype is None)]
 
+    words = [column for column in vector if len(column.name) > 1 and not column.lettered]
+
     def is_odd(column: Column) -> bool:
+        is_apart = words == [column] and len(vector) > 2 and not column.is_called(VECTOR_NAME)  # As in x, y, weight.
+        if is_apart or column.is_called(MEASURE_NAME, COUNT_NAME):
+            return True
         if column.dtype is not None:
             return column.kind == "integer"
         if column is vector[-1] and len(column.cells) > 4 and len(fractions) == len(vector) - 1 > 1:
@@ -181,12 +197,12 @@ def _require_only_values(vector: Sequence[Column]) -> None:
         return len(column.cells) > 1 and all(map(INTEGER.fullmatch, column.cells)) and set(column.cells) != {"0"}
 
     is_run = not vector[0].name.isdecimal() and [len(family) for family in families(vector)] == [len(vector)]
-    if fractions and not is_run and (odd := list(filter(is_odd, vector))):
+    if fractions and not is_run and 0 < len(odd := list(filter(is_odd, vector))) < len(vector):
         values, every = _without(vector, odd), to_paste("--vector-column", f"{vector[0].name}:{vector[-1].name}")
         is_range = vector.index(values[-1]) - vector.index(values[0]) == len(values) - 1
         globs = [f"{values[0].name}:{values[-1].name}"] if is_range else [column.name for column in values[:8]]
         raise CheckpointError(
-            f"{_names(odd)} holds integers, unlike the other values. If that is a count or a label, pass "
+            f"{_names(odd)} is unlike the other values. If it is a score, a count or a label, pass "
             f"{' '.join(to_paste('--vector-column', glob) for glob in globs)}; if it is a value, {every}"
         )
 

@@ -9,6 +9,7 @@ from kvexport.checkpoints.columns.compression import compression_of
 from kvexport.checkpoints.columns.delimited import Delimited
 from kvexport.checkpoints.columns.layout import Layout
 from kvexport.checkpoints.columns.parts import Dataset, Joined, files_of, named_datasets_in, table_name
+from kvexport.checkpoints.columns.sheet import COUNT_NAME, MEASURE_NAME, is_key_name
 from kvexport.checkpoints.columns.text import TextFile, quoted
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
@@ -57,6 +58,14 @@ def _read(dataset: Dataset, options: ReadOptions, checkpoint: Checkpoint) -> Sav
             f"{text.file}: its first row counts 0, 1, 2, as a header may. Pass --header yes if it names the columns, "
             "or --header no if it is data"
         )
+    # Above `7,0.1,0.2,0.9`, the names `id,vector,norm` are too few for a header, but still tell of the norm.
+    names = [name.strip(' "') for title in layout.titles[-1:] for name in title.split(layout.dialect.delimiter)]
+    if names and is_key_name(names[0]) and not (layout.header or options.vector_column):
+        for name in (name for name in names if MEASURE_NAME.fullmatch(name) or COUNT_NAME.fullmatch(name)):
+            raise CheckpointError(
+                f"{text.file}: its header has {quoted(name)}, but not a name for each column. Pass --vector-column "
+                f"with the range of the values, among the columns A:{model.columns[-1].name}"
+            )
     if layout.promised_rows and not compression_of(text.file):
         text.file.require(0, layout.promised_rows, f"the shortest text for {layout.promised_rows} rows")
     sheet = Joined(dataset, model, model.like)

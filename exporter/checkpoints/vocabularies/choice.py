@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from itertools import pairwise
 
 from kvexport.checkpoints.columns.sheet import COUNT_NAME, INDEX_NAME, KEY_NAMES, KEYS, ROW_NAME, VALUES, Column, Sheet
 from kvexport.checkpoints.vocabularies.reading import Reading, Trust
@@ -25,7 +24,11 @@ def readings_in(sheet: Sheet, selector: str | None, height: int | None, prefix: 
     if len(stated) == 2:
         return [reading(stated[0] or columns[0], stated[1], "stated")]
     usable = [
-        c for c in columns if c.kind in ("text", "integer") or (c.kind == "float" and (c.is_whole or c.position == 0))
+        c
+        for c in columns
+        if c.kind in ("text", "integer")
+        or (c.kind == "float" and (c.is_whole or c.position == 0))
+        or (c.kind == "list" and c.is_called(KEY_NAMES[0]))
     ]
     candidates = [c for c in stated if c] or usable or list(columns[:1])
     if not candidates:
@@ -37,7 +40,7 @@ def readings_in(sheet: Sheet, selector: str | None, height: int | None, prefix: 
         keys, values = columns
         if stated:
             return [reading(candidates[0], values if candidates[0] is keys else keys, "stated")]
-        forth, back = reading(keys, values, "stated"), [reading(values, keys, "likely")] * may_be_rows(keys, height)
+        forth, back = reading(keys, values, "usual"), [reading(values, keys, "likely")] * may_be_rows(keys, height)
         return [forth, *back] if values.is_whole else [*back, forth]
 
     found = []
@@ -77,13 +80,7 @@ def _likeliest(sheet: Sheet, columns: Sequence[Column], height: int) -> Sequence
     has_words = any(column.kind == "text" for column in columns[:1])
 
     def is_count(column: Column) -> bool:
-        descends = (
-            has_words
-            and column.lettered
-            and column.is_whole
-            and all(float(a) >= float(b) for a, b in pairwise(column.cells))
-        )
-        return descends or column.is_called(COUNT_NAME)
+        return (has_words and column.lettered and column.descends) or column.is_called(COUNT_NAME)
 
     def is_numbering(column: Column) -> bool:
         is_copy = column.name == KEYS and any(c.is_called(ROW_NAME) and c.cells == column.cells for c in sheet.columns)

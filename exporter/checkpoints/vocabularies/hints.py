@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby, islice, pairwise
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kvexport.checkpoints.checkpoint import Checkpoint, Tensor
 from kvexport.checkpoints.columns.sheet import KEY_NAMES, KEYS, Column
-from kvexport.checkpoints.columns.syntax import is_whole
+from kvexport.checkpoints.columns.syntax import PRINTED, is_whole
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.vocabularies.sources import IdFile, Saved, directory_of
@@ -32,12 +32,17 @@ MAX_PICKLED_BYTES_PER_ID = 128  # A larger pickle is slow to read, and is likely
 NOT_IDS = {
     *("po", "position", "segment", "count", "cnt", "freq", "frequency", "popularity", "click", "view", "degree"),
     *("step", "epoch", "iter", "iteration", "time", "timestamp", "size", "shape", "dim", "length", "len", "offset"),
-    *("indptr", "seed", "rng", "random", "perm", "permutation", "milestone", "rank", "config", "arg", "hparam"),
+    *("indptr", "seed", "rng", "random", "perm", "permutation", "milestone", "rank"),
     *("special", "added", "optimizer", "scheduler"),
 }
+# Settings have many short lists of integers. One of those may be ids only if it is named so, and not as a part.
+_SETTINGS = {"config", "arg", "hparam", "yaml", "yml"}
+_IDS = {"id", "idx", "index", "key", "map", "mapping", "vocab", "user", "item"}
+_PARTS = {"token", "label", "layer", "block", "gpu", "device", "weight"}
+_LONGEST_SETTING = 32
 _BUFFERS = {"sorted", "remapped", "input"}  # Likewise, but only as the names of a model's own tensors.
 _PLAIN_WORDS = {"weight", "emb", "embedding", "model", "module", "state", "dict", "id"}
-_OTHER_FILE = re.compile(r"checkpoint|.*\.(safetensors|ckpt|bin|h5|keras|pb|mdb|sst|py|sh|md|ya?ml|ini|log)")
+_OTHER_FILE = re.compile(r"checkpoint|.*\.(safetensors|ckpt|bin|h5|keras|pb|mdb|sst|py|sh|md|ini|log)")
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".p")
 
 
@@ -96,11 +101,12 @@ def _words(name: str) -> set[str]:
 
 def _candidates(checkpoint: Checkpoint, path: Location, options: ReadOptions, heights: set[int]) -> Iterator[Candidate]:
     tensors = [t for t in checkpoint.entries if isinstance(t, Tensor) and t.dtype.kind in "iuO" and not t.optimizer]
-    sizes = {tensor.name: tensor.shape[0] for tensor in tensors if tensor.shape and tensor.shape[1:] in ((), (1,))}
+    sizes = {t.name: t.shape[0] for t in tensors if t.shape and t.shape[1:] in ((), (1,), (2,))}
     sizes |= {name: len(values()) for name, values in checkpoint.containers.items()}
     saved = [Saved(name) for name, size in sizes.items() if any(_fits(size, height) for height in heights)]
     saved = [one for one in saved if not _BUFFERS & _words(one.name)]
-    own = set(checkpoint.files if checkpoint.format != "JSON" else ())  # JSON may have a map beside its matrix.
+    # JSON may have a map beside its matrix, and a judge may have read the config.
+    own = {file for file in checkpoint.files if checkpoint.format != "JSON" and file.name != "config.json"}
     files = (f for f in _files_below(directory_of(path)) if f not in own and not _OTHER_FILE.fullmatch(f.name))
     named = {one: one.name for one in saved} | {IdFile(file): file.name for file in files if _has_room(file, heights)}
     for source in islice((source for source, name in named.items() if not NOT_IDS & _words(name)), MAX_SOURCES):
@@ -110,13 +116,24 @@ def _candidates(checkpoint: Checkpoint, path: Location, options: ReadOptions, he
             readings = readings_of(source, checkpoint, options.encoding, max(heights))
             sheets = [list(same) for _, same in groupby(readings, lambda reading: reading.sheet.origin)]
             for same in sheets:
-                member = same[0].sheet.origin.removeprefix(str(source[0])) * (len(sheets) > 1)
+                inside = same[0].sheet.origin.removeprefix(str(source[0]))
+                member, words = inside * (len(sheets) > 1), _words(f"{named[source]} {inside}")
                 for reading, size in islice(() if NOT_IDS & _words(member) else _fitting(same, heights), 1):
-                    are_numbers = sum(is_whole(cell.strip()) for cell in reading.ids.cells) * 2 > len(reading.ids.cells)
-                    yield Candidate(f"{source[0]}{member}", named[source], member, size, are_numbers, reading.is_padded)
+                    if not _is_setting(words, size):
+                        found = f"{source[0]}{member}", named[source], member
+                        yield Candidate(*found, size, _are_numbers(reading.ids.cells), reading.is_padded)
         except Exception as error:  # Any file may lie beside a checkpoint, and one that cannot be read holds no ids.
             if isinstance(error, UnreachableError):
                 raise
+
+
+def _are_numbers(cells: Sequence[str]) -> bool:
+    return sum(is_whole(cell.strip()) or bool(PRINTED.fullmatch(cell)) for cell in cells) * 2 > len(cells)
+
+
+def _is_setting(words: set[str], size: int) -> bool:
+    is_like_ids = not words & (_PARTS | NOT_IDS) and (size > _LONGEST_SETTING or words & _IDS)
+    return bool(words & _SETTINGS) and not is_like_ids
 
 
 def _has_room(file: Location, heights: set[int]) -> bool:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from kvexport.checkpoints.columns.cells import QUOTED
 from kvexport.checkpoints.columns.sheet import SAMPLE_ROWS, Block, Column, Sheet, is_key_name
-from kvexport.checkpoints.columns.syntax import NUMBER, cell_kind
+from kvexport.checkpoints.columns.syntax import NUMBER, stands_out
 from kvexport.checkpoints.columns.text import ENDS, TextFile, quoted
 from kvexport.checkpoints.vocabularies.reading import Reading
 from kvexport.errors import CheckpointError
@@ -18,12 +18,10 @@ from kvexport.errors import CheckpointError
 WHOLE_LINES = "@lines"
 BLOCK_LINES = 1 << 15
 _MOST_ABOVE = 5
-_SPECIAL = re.compile(r"(?i)[<\[_(].*|pad(ding)?|unk(nown)?|oov|none|null|nan?|mask|other|default")
 _HEADER = re.compile(r"(?i)(.*[ _])?(names?|labels?|titles?|e?mail|customers?|accounts?|sku|token|word)|V1|sep=.")
 _CSV_HEADER = re.compile(r"(?i)x|_c0|col(umn)?_?[01]|values?|text|class(es)?|categor(y|ies)|vocab(ulary)?|isbn1[03]")
 _IN_APOSTROPHES = re.compile("'(.*)'")
 _PAIR = re.compile(r"(.+?)(?:::?|=)([0-9]{1,18})")
-_DIGIT = re.compile("[0-9]")
 _FIELDS = re.compile(r".*\t.*|[0-9]+[ ,;].+")
 
 
@@ -133,15 +131,13 @@ def _lines_above(sheet: Lines, cells: Sequence[str], *, for_rows: bool) -> tuple
     """How many of the first lines are surely no ids, and how many may be none."""
     rest, csv = cells[max(1, min(_MOST_ABOVE, len(cells) // 2)) :], is_csv(sheet.text)
     are_numbers = bool(rest) and all(map(NUMBER.fullmatch, rest))
-    have_digits = len(rest) > 2 and all(map(_DIGIT.search, rest))
 
     def is_name(cell: str) -> bool:
         is_known = is_key_name(cell) or bool(_HEADER.fullmatch(cell)) or (csv and bool(_CSV_HEADER.fullmatch(cell)))
         return is_known and not (len(rest) > 2 and all(map(is_key_name, rest)))
 
     def is_unlike(cell: str) -> bool:
-        differs = cell_kind(cell) == "text" if are_numbers else have_digits and not _DIGIT.search(cell)
-        return is_name(cell) or (differs and not _SPECIAL.fullmatch(cell))
+        return is_name(cell) or stands_out(cell, rest)
 
     def is_doubtful(at: int) -> bool:
         cell, is_apart = cells[at], sheet.text.sample[sheet.numbers[at] :][:1] == [""]

@@ -19,8 +19,9 @@ from kvexport.checkpoints.columns.layout import Layout, find_layout
 from kvexport.checkpoints.columns.parts import Joined, datasets_in, is_arrow, is_parquet, named_datasets_in
 from kvexport.checkpoints.columns.records import Records, TensorSheet
 from kvexport.checkpoints.columns.sheet import ROW_NAME, SAMPLE_ROWS, VALUES, Sheet, is_key_name
-from kvexport.checkpoints.columns.syntax import NUMBER
-from kvexport.checkpoints.columns.text import UNMARKED, TextFile
+from kvexport.checkpoints.columns.syntax import NUMBER, stands_out
+from kvexport.checkpoints.columns.text import UNMARKED, TextFile, TextRow
+from kvexport.checkpoints.columns.yaml import yaml_sheets
 from kvexport.checkpoints.files import Location
 from kvexport.checkpoints.options import ReadOptions
 from kvexport.checkpoints.pytorch import reader as pytorch
@@ -28,12 +29,13 @@ from kvexport.checkpoints.pytorch.plain import containers_in
 from kvexport.checkpoints.pytorch.unpickler import MAX_BYTES, Unpickler
 from kvexport.checkpoints.vocabularies.choice import readings_in
 from kvexport.checkpoints.vocabularies.lines import WHOLE_LINES, is_csv, readings_of_lines
-from kvexport.checkpoints.vocabularies.reading import Reading
+from kvexport.checkpoints.vocabularies.reading import Reading, Trust
 from kvexport.checkpoints.vocabularies.sources import IdFile, IdSource, Saved
 from kvexport.checkpoints.vocabularies.tokenizers import tokenizer_in, with_added_tokens
 from kvexport.errors import CheckpointError
 
 _JSON = re.compile(r'\s*(\{\s*"|\[\s*("|-?[0-9]+\s*,))')
+_YAML = re.compile(r"(?i)\.ya?ml(\.\w+)?$")
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 NOT_READ = (".pkl", ".pickle", ".model", ".xlsx")
 
@@ -49,7 +51,8 @@ def readings_of(source: IdSource, checkpoint: Checkpoint, encoding: str | None, 
         return readings_in(TensorSheet(origin, Tensor("", ids.dtype, ids.shape, [stream])), None, height)
     readings = readings_in(Records.of(origin, ids), None, height)
     # A dict goes from id to row, unless it cannot.
-    return [replace(r, trust="possible") if isinstance(ids, dict) and r.trust == "likely" else r for r in readings]
+    trusts: dict[Trust, Trust] = {"usual": "stated", "likely": "possible"} if isinstance(ids, dict) else {}
+    return [replace(reading, trust=trusts.get(reading.trust, reading.trust)) for reading in readings]
 
 
 def readings_of_file(source: IdFile, encoding: str | None, height: int | None) -> list[Reading]:
@@ -60,7 +63,8 @@ def readings_of_file(source: IdFile, encoding: str | None, height: int | None) -
         return readings_in(_labels_in(Arrow(file, not is_arrow(file))), selector, height)
     if reader := next((reader for reader in (numpy, pytorch) if reader.recognise(file)), None):
         inside: Checkpoint = reader.read(file, ReadOptions())
-        names = [*(entry.name for entry in inside.entries), *inside.containers]
+        pickled = {finding.entry for finding in inside.findings if inside.containers and finding.kind == "refusal"}
+        names = [*(entry.name for entry in inside.entries if entry.name not in pickled), *inside.containers]
         sheets = {name: _saved_sheet(inside, name, f"{file}:{name}".removesuffix(":")) for name in names}
         return _of_members(
             file, {"": sheets[names[0]]} if len(names) == 1 and not selector else sheets, selector, height
@@ -80,9 +84,13 @@ def readings_of_file(source: IdFile, encoding: str | None, height: int | None) -
     text = TextFile(file) if is_json else text
     if selector is None and height and (tokenizer := tokenizer_in(text)):
         readings = [tokenizer]
+    elif _YAML.search(file.name) and selector != WHOLE_LINES:
+        readings = _of_members(file, yaml_sheets(text), selector, height)
     elif is_json and selector != WHOLE_LINES:
         readings = _of_members(file, json_sheets(text), selector, height)
-    elif selector != WHOLE_LINES and (layout := _table_in(text, selector)):
+    elif height and selector in (None, "@1") and (row := TextRow(file, encoding)).fits:
+        readings = readings_of_lines(row, selector, height)
+    elif selector != WHOLE_LINES and (layout := _table_in(text, selector, height)):
         readings = readings_in(Delimited(text, layout), selector, height)
     else:
         readings = readings_of_lines(text, selector, height)
@@ -123,7 +131,7 @@ def _of_directory(folder: Location, selector: str | None, encoding: str | None, 
     raise CheckpointError(f"{folder} is in several parts, whose order is unsure; name a column of rows, as :COLUMN")
 
 
-def _table_in(text: TextFile, selector: str | None) -> Layout | None:
+def _table_in(text: TextFile, selector: str | None, height: int | None) -> Layout | None:
     """The layout of its columns, if its lines are more than an id each."""
 
     def is_name(cell: str) -> bool:
@@ -147,9 +155,15 @@ def _table_in(text: TextFile, selector: str | None) -> Layout | None:
     delimiters = [d for d in (*DELIMITERS, gap) if any(d in line for line in last)]
     layouts = filter(None, (find_layout(text.sample, delimiter, None, is_name) for delimiter in delimiters))
     layout = max(filter(is_table, layouts), key=rank, default=None)
-    if layout and layout.rows[:1] == [["0", "1"]] and any(c.cells[0] in c.cells[1:] for c in layout.columns):
-        return find_layout(text.sample, layout.dialect.delimiter, has_header=True)  # pandas' names for a pair.
-    if layout and text.file.name.endswith(".vocab"):  # SentencePiece quotes nothing.
+    if not layout:
+        return None
+    columns = layout.columns
+    is_pandas_pair = layout.rows[:1] == [["0", "1"]] and any(c.cells[0] in c.cells[1:] for c in columns)
+    # Without numbers only its shape tells a header. If that errs, the matrix has one row too many.
+    is_text = height and selector is None and all(column.lettered and column.kind == "text" for column in columns)
+    if is_pandas_pair or (is_text and any(stands_out(c.cells[0], c.cells[1:]) for c in columns if not c.repeats)):
+        return find_layout(text.sample, layout.dialect.delimiter, has_header=True)
+    if text.file.name.endswith(".vocab"):  # SentencePiece quotes nothing.
         return replace(layout, dialect=layout.dialect._replace(quotes=False))
     return layout
 
@@ -167,4 +181,6 @@ def _labels_in(sheet: Arrow) -> Sheet:
 
 def _saved_sheet(checkpoint: Checkpoint, name: str, origin: str) -> Sheet:
     tensor = next((one for one in checkpoint.entries if one.name == name and isinstance(one, Tensor)), None)
-    return TensorSheet(origin, tensor) if tensor else Records.of(origin, checkpoint.containers[name]())
+    if tensor and not (tensor.refusal and name in checkpoint.containers):
+        return TensorSheet(origin, tensor)
+    return Records.of(origin, checkpoint.containers[name]())

@@ -21,7 +21,7 @@ from kvexport.findings import Finding
 
 _RESERVED = 4  # Rows that may come before those of a few ids.
 
-Trust = Literal["stated", "likely", "possible"]
+Trust = Literal["stated", "usual", "likely", "possible"]
 
 
 @dataclass
@@ -30,6 +30,7 @@ class Extent:
 
     survey: Survey
     count: int = 0
+    distinct: int = 0  # At most so many rows have ids.
     low: tuple[float, str] = (math.inf, "")  # The lowest row, and its id.
     high: tuple[int, str] = (-1, "")
     ascends: bool = True  # Whether each row is the one after the last.
@@ -52,7 +53,10 @@ class Reading:
     rows: Column | None = None  # None goes by the order of the ids.
     selector: str = ""  # What states this reading, after the source and a colon.
     trust: Trust = "stated"
-    """Stated rows need only lie in the matrix. Likely ones must cover most of it, and possible ones reach its end."""
+    """Stated rows need only lie in the matrix, and usual ones be unlike counts.
+
+    Likely ones must cover most of it, and possible ones reach its end.
+    """
     first_row: int = 0
     advice: str = ""  # For when the number of ids is wrong.
     limit: float = math.inf  # Of the ids that are worth reading.
@@ -80,6 +84,7 @@ class Reading:
             for ids, rows, where in self.blocks():
                 found.survey.see(ids, where)
                 first = found.length if found.count else rows[0]
+                found.distinct += len(np.unique(rows)) if self.rows else len(rows)
                 found.ascends &= np.array_equal(rows, np.arange(first, first + len(rows)))
                 found.is_identity = found.is_identity and list(map(cell_text, ids.to_pylist())) == list(map(str, rows))
                 low, high = ((int(rows[at]), cell_text(ids[at].as_py())) for at in (rows.argmin(), rows.argmax()))
@@ -118,7 +123,13 @@ class Reading:
         covers = found.count <= found.span and found.count * 2 > height
         if self.trust == "possible":
             covers = found.count == found.span and self.length == height and (covers or found.low[0] <= _RESERVED)
-        if self.trust != "stated" and not covers:
+        if self.trust == "usual" and self.rows and _are_counts(self.rows, found, height):
+            return (
+                f"{origin} gives its ids the numbers {', '.join(self.rows.cells[:5]):.60}, which look like counts. If "
+                f"they are rows, give the source as FILE:{self.selector}; if the ids are in the order of the rows, as "
+                f"FILE:{self.selector}:-"
+            )
+        if self.trust in ("likely", "possible") and not covers:
             return f"{origin} has {found.count} ids, but {has}. If :{self.selector} gives their rows, add that to it"
         return None
 
@@ -161,6 +172,15 @@ def settled(readings: Sequence[Reading], matrix: Tensor, first_row: int | None, 
             f"{', such as from id to row and from row to id' * either_way}, so say which is right: {choices}"
         )
     return best[0]
+
+
+def _are_counts(numbers: Column, found: Extent, height: int) -> bool:
+    """Counts crowd on a few values. Or, having no 0, they repeat though each id could have a row, or fall with gaps."""
+    repeat = found.distinct < found.count and 0 <= height - found.count <= min(_RESERVED, height // 4)
+    fall = numbers.descends and found.distinct < found.span
+    return found.distinct * 2 < min(found.count, height) > 2 or (
+        found.low[0] > 0 and found.count > 2 and (repeat or fall)
+    )
 
 
 def _meaning(reading: Reading) -> object:

@@ -22,6 +22,7 @@ PARALLEL_RANK = re.compile(r"(?:[mt]p_rank_|^layer_\d+-model_|^consolidated\.)(\
 ANY_RANK = re.compile(r"(?:rank|shard|part|(?<![a-z])[mt]p)[_-]?(\d{1,6})")
 FLAT = re.compile(r"(^|\.)_?flat_param(_\d+)?$")
 TABLE = re.compile(r"((emb|embed|embedding|_tokens|wte|table|bag)s?([._]\d+)?|embedding_bags\.\w+)\.weight$")
+MATRIX = re.compile(r"emb|table|factors|vectors", re.IGNORECASE)
 NORM = re.compile(r"(norm|(?<![a-z])[lb]n)[^.]*\.weight$", re.IGNORECASE)
 
 
@@ -60,18 +61,20 @@ def _require_all(siblings: Siblings, table: Tensor, shards: dict[int, Tensor]) -
 
 def refuse_ungathered(siblings: Siblings) -> None:
     for name, tensor in list(siblings.tensors.items()):
-        if len(tensor.shape) != 1 or not is_float(tensor.dtype):
+        if len(tensor.shape) not in (1, 2) or not is_float(tensor.dtype):
             continue
         has_bias = name.removesuffix("weight") + "bias" in siblings.tensors
         is_table = TABLE.search(name) and not (has_bias or NORM.search(name))
         is_weight = name.endswith(".weight") or TABLE.search(f"{name}.weight") or "zero_pp_rank" in siblings.file.name
-        if is_weight and tensor.shape == (0,):
+        is_flat = len(tensor.shape) == 1
+        is_matrix = not is_flat and (tensor.embedding or MATRIX.search(name) or len(siblings.tensors) == 1)
+        if (is_weight or is_matrix) and not tensor.shape[0]:
             siblings.doubt(
                 name,
                 "it is empty, as DeepSpeed's ZeRO-3 and FSDP leave what they have not gathered. Convert the checkpoint "
                 "with its zero_to_fp32.py, or save with stage3_gather_16bit_weights_on_model_save or a full state_dict",
             )
-        elif is_table or FLAT.search(name):
+        elif is_flat and (is_table or FLAT.search(name)):
             siblings.doubt(
                 name,
                 "it is flat, like one rank's part under FSDP, and its rows cannot be told apart. Save a full "

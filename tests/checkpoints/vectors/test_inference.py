@@ -47,6 +47,10 @@ SAVED_AS = {
     "decimal commas": lines("{} {}").replace(".", ","),
     "RecBole": "iid:token\titem_emb:float_seq\n" + lines("{}\t{}"),
     "one name for all the values": "id,embedding\n" + lines("{},{}", ","),
+    "a run and a norm": "id,0,1,2,norm\n" + lines("{},{},1.5", ","),
+    "a name that pandas found repeated": "id,v,v.1,v.2\n" + lines("{},{}", ","),
+    "merged cells": "id,embedding,Unnamed: 2,Unnamed: 3\n" + lines("{},{}", ","),
+    "features by name": "id,height,weight,age\n" + lines("{},{}", ","),
     "another id beside the values": "id,x,y,z,shop_id\n" + lines("{},{},7", ","),
 }
 
@@ -91,6 +95,24 @@ def test_two_columns_of_ids_need_a_flag_and_neither_becomes_a_value(tmp_path, de
     assert rows_of(path, key_column="B") == ROWS
     assert rows_of(path, key_column="A", vector_column="B:C")[0] == (0, [42, 0.5])
     assert rows_of(path, key_column="A", vector_column="D:")[0] == (0, [-1.25, 0.75])
+
+
+@pytest.mark.parametrize(
+    ("names", "values"),
+    [("x,y,z,norm", "x:z"), ("red,green,blue,score", "red:blue"), ("a,b,c,mass", "a:c"), ("vector,norm", "B:D")],
+)
+def test_a_norm_or_score_does_not_join_the_vector(tmp_path, names, values):
+    path = saved(tmp_path, f"id,{names}\n" + lines("{},{},1.5", ","))
+    assert_refused(path, f"'{names.split(',')[-1]}'.*--vector-column")
+    assert rows_of(path, vector_column=values) == ROWS
+
+
+def test_an_abandoned_read_waits_for_no_thread(tmp_path, monkeypatch):
+    blocks = opened(saved(tmp_path, lines("{},{}", ","))).entries[0].streams[0].read()
+    joined, _ = [], next(blocks)
+    monkeypatch.setattr("threading.Thread.join", lambda thread: joined.append(thread))
+    blocks.close()
+    assert joined == []
 
 
 def test_pandas_index_against_another_column(tmp_path):
@@ -153,9 +175,10 @@ def test_a_matrix_keeps_its_order_across_blocks(tmp_path, monkeypatch):
         ("4 3\n" + lines("{}:{}"), "promises 4 rows, but it has 3"),
         ("word\tembedding\n" + lines("\t[{1}]", ", "), "line 2 has no key"),
         ("item_id,v0,v1\n", "no rows"),
+        ("sku,v0,v1,v2\n" + lines("{},{}", ",", ["Hat", "Cap", "Total"]), "line 4.*marks a summary"),
         (("7" + ",0.5" * 140_000 + "\n") * 2, "more than 131,072 columns"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_unclear_and_bad_files_are_refused(tmp_path, text, message):
     assert_refused(saved(tmp_path, text), re.compile(message))

@@ -32,6 +32,7 @@ SAVED_AS = {
     "parallel lists": json.dumps({"ids": [42, 3], "embeddings": [v for _, v in ROWS], "included": ["embeddings"]}),
     "pandas by index": json.dumps(dict(enumerate(RECORDS))),
     "pandas by columns": json.dumps({name: dict(enumerate(row[name] for row in RECORDS)) for name in RECORDS[0]}),
+    "pandas split": json.dumps({"columns": [0, 1], "index": [42, 3], "data": [v for _, v in ROWS]}),
     "an array in a reply": json.dumps({"object": "list", "data": RECORDS, "usage": {}}),
 }
 
@@ -93,7 +94,7 @@ def test_vectors_without_keys_are_a_matrix(tmp_path, save):
         (as_lines([*RECORDS, {"id": 1, "embedding": [1, None]}]), "'null' where a number belongs"),
         (as_lines([*RECORDS, {"id": 1, "embedding": [1, True]}]), "'true' where a number belongs"),
         (json.dumps({"id": [42, 3], "x": [0.5, 2.5], "y": [1.5, 3.5]}), "is JSON, but not of vectors"),
-        (json.dumps({"columns": [0, 1], "index": [42, 3], "data": [[0.5, 1], [2.5, 1]]}), 'orient="records"'),
+        (json.dumps({"columns": [0, 1], "index": [42, 3], "data": [[0.5, 1.5]]}), "record 2 lacks a value"),
         (json.dumps({"0": {"42": 0.5, "3": 2.5}, "1": {"42": 1.5, "3": 3.5}}), "but not of vectors"),
         (json.dumps({"dim_0": [0.5, 2.5], "dim_1": [1.5, 3.5]}), "A list for each column"),
         (json.dumps({"ids": [42, 3, 7], "vectors": [[0.5, 1], [2.5, 1]]}), "one item for each of 'ids'"),

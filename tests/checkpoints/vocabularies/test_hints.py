@@ -35,6 +35,8 @@ def advice(source):
             [("refusal", "user=user_ids"), ("refusal", "item=itemIds")],
         ),
         ({"emb": MATRIX, "position_ids": IDS, "id_counts": IDS, "popularity": IDS, "steps": IDS, "b": IDS * 0.5}, []),
+        ({"emb": MATRIX, "pairs": np.c_[IDS, [2, 0, 3, 1]]}, [("refusal", "emb=pairs")]),
+        ({"emb": MATRIX, "who": {42: 0, 3: 1, 907: 2, 1: 3}}, [("refusal", "emb=who")]),
         ({"emb": MATRIX, "ids": np.arange(4), "cluster_ids": np.array([1, 0, 1, 2]), "keys": IDS[:2]}, []),
     ],
 )
@@ -57,6 +59,13 @@ def test_a_tensor(tmp_path, arrays, expected):
         ("counted.txt", "4\n42\n3\n907\n1\n", "refusal"),
         ("series.csv", "0\n42\n3\n907\n1\n", "refusal"),
         ("a.csv", 'item_id,genres\n42,"[1, 2]"\n3,"[1, 4]"\n907,"[2, 5]"\n1,"[1, 2]"\n', "refusal"),
+        ("ids.yaml", "- 42\n- 3\n- 907\n- 1\n", "refusal"),
+        ("train.yml", "lr: 0.1\nitem2idx: {42: 0, 3: 1, 907: 2, 1: 3}\n", "refusal"),
+        ("config.json", json.dumps({f"use_{n}": True for n in range(90)} | {"item_ids": IDS.tolist()}), "refusal"),
+        ("a.txt", "42 3 907 1\n", "refusal"),
+        ("a.json", json.dumps({"columns": [0], "index": [0, 1, 2, 3], "data": IDS[:, None].tolist()}), "refusal"),
+        ("train.yaml", "hidden: [512, 256, 64, 8]\ngpu_ids: [4, 5, 6, 7]\n", None),
+        ("config.json", json.dumps({"eos_token_id": [7, 8, 9], "id2label": dict(enumerate("5678"))}), None),
         ("log.csv", "samples,loss\n640,0.5\n1280,0.4\n1920,0.3\n2560,0.2\n", None),
         ("state.json", json.dumps({"history": [{"step": step} for step in (1, 10, 20, 30)]}), None),
         ("ids.txt", "7\n9\n", None),
@@ -73,6 +82,13 @@ def test_a_file(tmp_path, name, content, kind):
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     assert advice(tmp_path / "emb.npy") == [(kind, f"emb={tmp_path / name}")] * bool(kind)
+
+
+@pytest.mark.parametrize("saved", [{42: 0, 3: 1, 907: 2, 1: 3}, {"items": IDS}, np.c_[[2, 0, 3, 1], IDS]])
+def test_what_numpy_saves(tmp_path, saved):
+    np.save(tmp_path / "emb.npy", MATRIX)
+    np.save(tmp_path / "who.npy", saved)
+    assert advice(tmp_path / "emb.npy") == [("refusal", f"emb={tmp_path / 'who.npy'}")]
 
 
 def test_each_member_of_a_file_is_noticed(tmp_path):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import pickle
+from contextlib import nullcontext
 
 import fsspec
 import numpy as np
@@ -80,6 +81,16 @@ def rows(checkpoint):
         ("ids.txt", "u:2\nu:0\nu:1\n", {b"u:2": 0, b"u:0": 1, b"u:1": 2}),
         ("ids.csv", "_c0\nc\na\nb\n", IN_ORDER),
         ("ids.yaml", "c: 2\na: 0\nb: 1\n", SHUFFLED),
+        ("ids.yml:a.b", "lr: 0.1\na:\n  b:\n  - c  # first\n  - 'a'\n  - b\n  z: [x, y, z]\n", IN_ORDER),
+        ("ids.yaml", "[007, NO, '5']", {b"007": 0, b"NO": 1, b"5": 2}),
+        ("ids.txt", "907,42,15", {907: 0, 42: 1, 15: 2}),
+        ("ids.txt", "[907  42\n  15]\n", {907: 0, 42: 1, 15: 2}),
+        ("ids.json", {"columns": ["sku", "row"], "data": [["c", 2], ["a", 0], ["b", 1]]}, SHUFFLED),
+        ("ids.json", {"name": None, "index": ["c", "a", "b"], "data": [2, 0, 1]}, SHUFFLED),
+        ("ids.json:@keys", {"c": 2, "a": 1, "b": 1}, {b"c": 2, b"a": 1, b"b": 1}),
+        ("ids.json:@keys:-", {"c": 2, "a": 1, "b": 1}, IN_ORDER),
+        ("ids.json", {"c": 0, "a": 1, "b": 1}, {b"c": 0, b"a": 1, b"b": 1}),
+        ("ids.txt", "of\nand\ntotal\n", {b"of": 0, b"and": 1, b"total": 2}),
         ("ids.csv", "sku,category_idx\nc,1\na,0\nb,1\n", IN_ORDER),
         ("ids.csv", "sku,category_idx,sku_idx\nc,1,2\na,0,0\nb,1,1\n", SHUFFLED),
         ("ids.csv", "sku,sku_idx\nc,1\na,0\nb,1\n", {b"c": 1, b"a": 0, b"b": 1}),
@@ -185,6 +196,17 @@ def test_each_source_gives_its_rows(keyed, source, content, expected):
         ("ids.csv:token", "token,id\nc,2\na,0\nb,1\n", "ids.csv:token:-.*ids.csv:token:id"),
         ("ids.csv:id", ",id\n2,c\n0,a\n1,b\n", "ids.csv:id:-.*ids.csv:id:@1"),
         ("ids.csv:id", "id,row,index\nc,0,1\na,1,0\nb,2,2\n", "ids.csv:id:index"),
+        ("ids.json", {"c": 2, "a": 1, "b": 1}, "look like counts.*FILE:@keys;.*FILE:@keys:-"),
+        ("ids.txt", "b'c'\nb'a'\nb'b'\n", "Python objects"),
+        ("ids.txt", "tensor(7)\ntensor(5)\ntensor(1)\n", "Python objects"),
+        ("ids.csv", "id,row\nnp.int64(7),0\nnp.int64(5),1\n", "Python objects"),
+        ("ids.csv", "id,row\n[7],2\n[5],0\n[1],1\n", "Python objects"),
+        ("ids.json", ["b'c'", "b'a'", "b'b'"], "Python objects"),
+        ("ids.txt", "7\n5\ntotal\n", "line 3: the last key, 'total', marks a summary"),
+        ("ids.csv", "sku,sold\nc,9\na,9\nGrand Total,18\n", "marks a summary"),
+        ("ids.yaml", "a: 0\na: 1\nb: 2\n", "keys repeat"),
+        ("ids.yaml", "[a, b", "not valid YAML"),
+        ("ids.yaml", "- a\n- b\n-\n", "item 3 has no key"),
         ("ids.pkl", "a\nb\nc", "save them as lines"),
         ("ids.pkl", pickle.dumps(np.arange(3)), "save them as lines"),
         ("ids.pkl", pickle.dumps([0.5]), "holds no list or dict"),
@@ -200,6 +222,54 @@ def test_each_source_gives_its_rows(keyed, source, content, expected):
 def test_a_bad_source_is_refused(keyed, source, content, message):
     with pytest.raises(CheckpointError, match=message):
         keyed(source, content)
+
+
+SKUS = [f"SKU-{number:04}" for number in range(8)]
+WORDS = ["of", "and", "to", "in", "a", "is", "for", "on"]
+
+
+@pytest.mark.parametrize("form", ["{}\n", "{},hat\n"])
+@pytest.mark.parametrize(
+    ("first", "ids", "is_header"),
+    [
+        ("sku_code", SKUS, True),
+        ("field1", SKUS, True),
+        ("ticker", [word.upper() for word in WORDS], True),
+        ("url", [f"http://example.org/{word}" for word in WORDS], True),
+        ("fruit_kind", WORDS, True),
+        ("md5", [f"a{number:031x}" for number in range(8)], True),
+        *((special, SKUS, False) for special in ("<pad>", "[UNK]", "@@PADDING@@", "PAD")),
+        *((word, WORDS, False) for word in ("the", "BOS", "I", "</s>")),
+        ("Madonna", ["Pink Floyd", "U2", "Queen", "ABBA", "The Who", "Cher", "Blur", "Daft Punk"], False),
+    ],
+)
+def test_a_header_is_told_by_its_shape_even_if_a_row_is_spare(here, form, first, ids, is_header):
+    np.savez("nine.npz", spare=np.zeros((9, 2)), exact=np.zeros((8, 2)))
+    (here / "ids.csv").write_text("".join(map(form.format, [first, *ids])))
+    if is_header:
+        assert [*rows(opened("nine.npz", keys="exact=ids.csv"))] == [key.encode() for key in ids]
+        with pytest.raises(CheckpointError, match="lists 8 ids"):
+            opened("nine.npz", keys="spare=ids.csv")
+    assert rows(opened("nine.npz", keys="spare=ids.csv" + ":@1" * is_header))[first.encode()] == 0
+
+
+@pytest.mark.parametrize(
+    ("numbers", "are_counts"),
+    [
+        ([300 // (1 + n * 7 % 500) for n in range(500)], True),
+        ([400, 220, 9, 7, 3, 1], True),
+        ([n * 7919 % 500 for n in range(5000)], False),  # Hashed ids.
+        ([*range(2, 500), *[1] * 5000], False),  # Rare ones share a row.
+        ([17, 400, 3, 250], False),
+        (range(499, 0, -1), False),
+    ],
+)
+def test_counts_are_not_taken_for_rows(here, numbers, are_counts):
+    np.save("words.npy", np.zeros((500, 2)))
+    (here / "ids.json").write_text(json.dumps(ids := {f"w{at}": number for at, number in enumerate(numbers)}))
+    with pytest.raises(CheckpointError, match="look like counts") if are_counts else nullcontext():
+        assert [*rows(opened("words.npy", keys="words=ids.json")).values()] == [*numbers]
+    assert len(rows(opened("words.npy", keys={"words": ids}))) == len(numbers)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
@@ -284,6 +354,10 @@ def test_another_encoding_can_be_stated(keyed):
         (np.array(["5", "1", "9"]), {b"5": 0, b"1": 1, b"9": 2}),
         (np.array([5.0, 1.0, 9.0]), {5: 0, 1: 1, 9: 2}),
         (np.array([b"c", b"a", b"b"]), IN_ORDER),
+        (np.array([[907, 2], [42, 0], [15, 1]]), {907: 2, 42: 0, 15: 1}),
+        (np.array([["2", "c"], ["0", "a"], ["1", "b"]]), SHUFFLED),
+        ({"c": 2, "a": 0, "b": 1}, SHUFFLED),
+        ({"dim": 2, "skus": np.array(["c", "a", "b"])}, IN_ORDER),
     ],
 )
 def test_npy(keyed, ids, expected):
@@ -314,12 +388,13 @@ def test_parquet_parts_need_a_column_of_rows(keyed, here):
         keyed("job:sku")
 
 
-@pytest.mark.parametrize("name", ["ids.txt", "ids.json", "rows.json", "ids.csv", "ids.parquet", "ids.npy"])
+@pytest.mark.parametrize("name", ["ids.txt", "ids.json", "rows.json", "ids.csv", "ids.parquet", "ids.npy", "line.txt"])
 def test_many_ids_come_in_blocks_and_the_last_decides_the_type(here, name):
     ids = [*map(str, range(10**6, 10**6 + 140_000)), "last"]
     np.save("big.npy", np.zeros((len(ids), 1), np.float16))
     writers = {
         "ids.txt": lambda file: file.write_text("\r\n".join(ids)),
+        "line.txt": lambda file: file.write_text(", ".join(ids)),
         "ids.json": lambda file: file.write_text(json.dumps(ids)),
         "rows.json": lambda file: file.write_text(json.dumps({key: row for row, key in enumerate(ids)})),
         "ids.csv": lambda file: file.write_text("id,row\n" + "".join(f"{key},{n}\n" for n, key in enumerate(ids))),

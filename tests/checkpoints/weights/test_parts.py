@@ -46,8 +46,14 @@ def test_what_was_not_gathered_is_refused(tmp_path):
     empty, flat = np.zeros(0, np.float32), TABLE.ravel()
     parts = {"item_emb.weight": empty, "fc.weight": empty, "_fsdp_wrapped_module._flat_param": flat}
     parts |= {"model.embed_tokens.weight": flat, "tables.3.weight": flat, "user_table": empty}
+    parts |= {"user.weight": TABLE[:0], "item_factors": TABLE[:0]}
     whole = {"country_emb.weight": TABLE, "embeddings.LayerNorm.weight": flat, "emb_norm.weight": flat, "_dummy": empty}
-    whole |= {"pre_fc_norm_embedding.weight": flat, "scale_emb.weight": flat, "scale_emb.bias": flat}
+    whole |= {
+        "pre_fc_norm_embedding.weight": flat,
+        "scale_emb.weight": flat,
+        "scale_emb.bias": flat,
+        "queue": TABLE[:0],
+    }
     found = refusals(saved(tmp_path / "model.safetensors", parts | whole))
     assert found.keys() == parts.keys()
     assert "zero_to_fp32.py" in found["item_emb.weight"] and "FSDP" in found["tables.3.weight"]
