@@ -83,6 +83,8 @@ class Catalog(Struct):
     # The open ones, each with its run as its work. Each is under the id of its next commit, which so needs no lease.
     streams: dict[str, Pending] = {}
     restarted: int = 0  # The last version with which a trainer started again.
+    # Versions with steps that a restart gave up, and whether that is sure. It is once the trainer has given a step.
+    abandoned: dict[int, bool] = {}
     positions: dict[str, int] = {}  # How far streams have read each of their sources.
     promoted: dict[int, float] = {}  # When versions went live, if that was not when they were made.
     rewinds: int = 0  # How often a rollback or a promotion has put another version in the head's place.
@@ -146,6 +148,7 @@ class Catalog(Struct):
         self.previously_live = [number for number in self.previously_live if number not in numbers]
         self.waiting = [number for number in self.waiting if number not in numbers]
         self.promoted = {number: at for number, at in self.promoted.items() if number not in numbers}
+        self.abandoned = {number: sure for number, sure in self.abandoned.items() if number not in numbers}
 
 
 def object_name(export: str, kind: str) -> str:

@@ -24,6 +24,7 @@ from kvexport.streams.names import Names
 from kvexport.streams.numbering import Numbering
 from kvexport.streams.updates import NO_STEP, Call, Update
 from kvexport.tables.opened import Opener
+from kvexport.versions import restarts
 from kvexport.versions.admission import WAITS, FencedError, OvertakenError, patiently
 from kvexport.versions.lease import Lease, is_turn_free
 from kvexport.versions.model import Model
@@ -45,8 +46,12 @@ class Group:
 
     updates: list[Update] = field(default_factory=list)
     positions: Mapping[str, int] = field(default_factory=dict)
-    restarts: bool = False
+    rewinds: int | None = None  # In a restart: the catalog's, when the trainer was compared with the head.
     nbytes: int = 0
+
+    @property
+    def restarts(self) -> bool:
+        return self.rewinds is not None
 
     def __bool__(self) -> bool:
         return bool(self.updates or self.positions or self.restarts)
@@ -54,7 +59,7 @@ class Group:
     def extend(self, later: Group) -> None:
         self.updates += later.updates
         self.positions = {**self.positions, **later.positions}
-        self.restarts, self.nbytes = self.restarts or later.restarts, self.nbytes + later.nbytes
+        self.rewinds, self.nbytes = self.rewinds if self.restarts else later.rewinds, self.nbytes + later.nbytes
 
 
 class Committer:
@@ -161,6 +166,7 @@ class Committer:
 
     def _write(self, lease: Lease, group: Group, catalog: Catalog) -> None:
         head = self._move_to(catalog, lease.pending.base)
+        restarts.check(self._model, catalog, head.version, group.rewinds)
         base, step = _restarted(head, group)
         tables = base.names.by_table(self._fitted(base, group.updates, step))
         numbered = [table for table in tables if head.names.vocabulary(table)]
@@ -248,11 +254,9 @@ class Committer:
             catalog.positions[source] = position
         self.run.enter(catalog)
         if group.restarts:
-            catalog.restarted = version.number
-        if restart_step >= 0:  # No rollback may go to the steps that were abandoned.
-            ours = (one for one in catalog.versions if one.run == version.run and one.number < catalog.restarted)
-            abandoned = {one.number for one in ours if (one.step or 0) > restart_step}
-            catalog.previously_live = [number for number in catalog.previously_live if number not in abandoned]
+            restarts.begin(catalog, version)
+        if restart_step >= 0:
+            restarts.settle(catalog, version, restart_step)
 
     def _note(self, text: str) -> None:
         act([note(f"of the stream to {self._model.name!r}: {text}")], self._notes)

@@ -99,13 +99,18 @@ class Stream:
         """
         return self._grouped(Group(positions=dict(positions or {})))
 
-    def restart(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def restart(self) -> Iterator[None]:
         """Like `together`, for the calls that make the store equal to a trainer that starts again from a checkpoint.
 
         The run's steps are forgotten, and all that the store then has counts as from before the next one given.
+        It is published when the block ends.
         """
         self._step = NO_STEP
-        return self._grouped(Group(restarts=True))
+        with self._grouped(Group(rewinds=self._model.catalog().rewinds)):
+            yield
+        self._publish()
+        self._check_open()
 
     def erased(self, name: str, keys: Keys) -> Array:
         """Tells which keys of a table are erased. The stream leaves their rows out."""

@@ -112,7 +112,7 @@ class Publisher:
             fixed = {name for one in owners if one.has_fixed_ids for name in one.names}
             in_doubt = fixed & self._stream.matrices_with_changed_ids()
             with self._stream.restart():
-                for change in self._differences(snapshot):
+                for change in self._differences(self._stream.snapshot):
                     if change.args[0] in in_doubt:
                         raise ValueError(
                             f"a stream has changed the ids of {change.args[0]!r} since its export, so there is no "

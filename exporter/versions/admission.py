@@ -73,6 +73,8 @@ def admit(catalog: Catalog, lease: Lease, admission: Admission) -> Version:
     version = replace(version, number=catalog.next_version, held_back=(*version.held_back, *reasons))
     catalog.next_version += 1
     catalog.versions.append(version)
+    if version.over and not version.streamed and version.base in catalog.abandoned:
+        catalog.abandoned[version.number] = catalog.abandoned[version.base]
     if passed and admission.label not in (None, LIVE):
         catalog.point(str(admission.label), version.number)
     if admission.stage or {BEHIND, NO_STEP, RESTARTED} & set(reasons):

@@ -68,6 +68,9 @@ def rollback(model: Model, target: Target, *, hold: bool) -> int:
         if (run := version.run or live.run) in streaming | {one.run for one in catalog.versions if one.streamed}:
             catalog.paused = run
         catalog.labels[LIVE], catalog.waiting, catalog.hold = version.number, [], catalog.hold or hold
+        restart = catalog.find(catalog.restarted)
+        if version.number in catalog.abandoned and restart and restart.run == run:  # The trainer goes on from there.
+            catalog.waiting = [restart.number]
         catalog.rolled_back = True
         catalog.rewinds += 1
         return True

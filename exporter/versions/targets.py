@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from functools import partial
 
@@ -50,14 +50,16 @@ def _at_time(when: datetime, model: Model, catalog: Catalog) -> Version:
 
 def _past(catalog: Catalog) -> list[Version]:
     """The versions that were live and were not rolled back from. The live one comes last."""
-    listed = {version.number: version for version in catalog.versions}
-    return [listed[number] for number in (*catalog.previously_live, catalog.labels.get(LIVE, 0)) if number in listed]
+    return _usable(catalog, (*catalog.previously_live, catalog.labels.get(LIVE, 0)))
 
 
 def _past_and_fulls(catalog: Catalog) -> list[Version]:
     """A full version that went live with streamed rows over it was never live by itself."""
-    past, listed = _past(catalog), {version.number: version for version in catalog.versions}
-    numbers = dict.fromkeys(number for version in past for number in (version.full, version.number))
+    return _usable(catalog, dict.fromkeys(number for one in _past(catalog) for number in (one.full, one.number)))
+
+
+def _usable(catalog: Catalog, numbers: Iterable[int]) -> list[Version]:
+    listed = {version.number: version for version in catalog.versions if not catalog.abandoned.get(version.number)}
     return [listed[number] for number in numbers if number in listed]
 
 

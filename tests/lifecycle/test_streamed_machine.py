@@ -36,7 +36,7 @@ edits = st.dictionaries(st.sampled_from(ROWS), st.booleans(), max_size=5)  # Whe
 class Version:
     values: dict  # By table and key. A deleted row's is None.
     run: str
-    step: int
+    step: int | None  # A restart has none.
     full: int  # The number of the full export under it.
     full_step: int
     streamed_at: dict = field(default_factory=dict)
@@ -88,7 +88,7 @@ class Life(RuleBasedStateMachine):
         self.store, self.model = kvexport.open_store(url, cache_mb=cache_mb), uuid.uuid4().hex
         self.versions, self.erased, self.ranks, self.trainer = {}, set(), {}, Trainer()
         self.past, self.head, self.is_paused = [], None, False  # The live version is the last of the past.
-        self.step = self.last_value = 0
+        self.step, self.last_value, self.abandoned = 0, 0, set()
         self.built, self.thread, self.compacting = built, ThreadPoolExecutor(1), None
         self.export_another_run()
 
@@ -151,6 +151,7 @@ class Life(RuleBasedStateMachine):
             with pytest.raises(kvexport.ConflictError):
                 fenced.close()
 
+    @precondition(lambda self: self.versions[self.head].step is not None)
     @rule(lag=st.integers(0, 3), shift=st.integers(0, 2), stage=st.booleans())
     def export_this_run(self, lag, shift, stage):
         head = self.versions[self.head]
@@ -194,27 +195,32 @@ class Life(RuleBasedStateMachine):
 
     def streamed(self, version, changes):
         streamed_at = version.streamed_at | dict.fromkeys(changes, self.step)
+        version = replace(version, full_step=self.step - 1) if version.step is None else version
         return replace(version, values=version.values | changes, step=self.step, streamed_at=streamed_at)
 
-    @rule(back=st.integers(1, 4))
-    def restart_from_a_checkpoint(self, back):
+    @rule(back=st.integers(1, 4), rolls_back=st.booleans())
+    def restart_from_a_checkpoint(self, back, rolls_back):
         self.close_ranks()
         head, checkpoint = self.versions[self.head], self.versions[self.past[-min(back, len(self.past))]]
-        self.step, stream = max(1, head.step - back), self.rank(0)
-        if self.step < head.step:
+        self.step, stream = max(1, (head.step or self.step) - back), self.rank(0)
+        if self.step < (head.step or 0):
             with pytest.raises(kvexport.ConflictError, match="restart"), stream.together():
                 write(stream, {BIAS: -1}, step=self.step)
         values = {row: checkpoint.values.get(row) for row in (*ROWS, BIAS)}
         changes = {row: value for row, value in values.items() if value != head.values.get(row)}
         with stream.restart():
             write(stream, changes)
+        ours = {number: version.step for number, version in self.versions.items() if version.run == head.run}
+        self.add(restarted := Version(values, head.run, None, head.full, -1))
+        if rolls_back and not self.is_paused:
+            self.past.pop()
+            assert self.store.rollback(self.model) == self.past[-1]
+            self.is_paused = True
         write(stream, first := {BIAS: self.value()}, step=self.step)
         stream.flush()
         self.trainer.start_from(stream.snapshot)
-        self.add(self.streamed(Version(values, head.run, 0, head.full, self.step - 1), changes | first))
-        *earlier, live = self.past
-        kept = (n for n in earlier if self.versions[n].run != head.run or self.versions[n].step < self.step)
-        self.past = [*kept, live]
+        self.add(self.streamed(restarted, first))
+        self.abandoned |= {number for number, step in ours.items() if step is None or step >= self.step}
 
     @rule(edit=edits.filter(bool))
     def write_delta(self, edit):
@@ -235,18 +241,18 @@ class Life(RuleBasedStateMachine):
 
     @rule(back=st.integers(0, 4), to=st.sampled_from(["previous", "step", "full"]))
     def roll_back(self, back, to):
-        live, past = self.versions[self.past[-1]], self.past
+        live, past = self.versions[self.past[-1]], [number for number in self.past if number not in self.abandoned]
         with_fulls = [n for number in past for n in (self.versions[number].full, number) if n in self.versions]
-        with_fulls = list(dict.fromkeys(with_fulls))
+        with_fulls = [number for number in dict.fromkeys(with_fulls) if number not in self.abandoned]
         if to == "previous":
-            target, fitting = {}, past[:-1]
+            target, fitting = {}, [number for number in past if number != self.past[-1]]
         elif to == "full":
-            fulls = [n for n in with_fulls if self.versions[n].full == n != past[-1]]
+            fulls = [n for n in with_fulls if self.versions[n].full == n != self.past[-1]]
             target, fitting = {"to_full": True}, [live.full] if live.full in fulls else fulls
         else:
-            target = {"to_step": live.step - back}
-            ours = [n for n in with_fulls if self.versions[n].run == live.run]
-            fitting = [n for n in ours if self.versions[n].step <= live.step - back]
+            target = {"to_step": (step := (live.step or self.step) - back)}
+            ours = [n for n in with_fulls if self.versions[n].run == live.run and self.versions[n].step is not None]
+            fitting = [n for n in ours if self.versions[n].step <= step]
             fitting.sort(key=lambda n: self.versions[n].step)
         if not fitting:
             with pytest.raises(kvexport.NotFoundError):
@@ -255,7 +261,7 @@ class Life(RuleBasedStateMachine):
         self.head, self.is_paused = fitting[-1], True
         assert self.store.rollback(self.model, **target) == self.head
         self.past = [*(number for number in past if number < self.head), self.head]
-        self.step = max(self.step, self.versions[self.head].step)
+        self.step = max(self.step, self.versions[self.head].step or 0)
         if self.versions[self.head].run != live.run:  # The stream neither ends nor writes over the other run.
             for stream in self.ranks.values():
                 write(stream, {BIAS: -1}, step=self.step)

@@ -217,3 +217,79 @@ def test_a_restart_may_drop_all_the_ids_that_were_streamed(lmdb):
         with stream.restart():
             stream.delete_rows("emb", IDS[1:])
     assert served(lmdb, "emb", IDS) == [1, None, None, None]
+
+
+@pytest.fixture
+def crashed(lmdb):
+    """Its trainer goes on from the checkpoint of step 110, so versions 3 and 4 are of abandoned steps."""
+    export(lmdb)
+    with streaming(lmdb) as stream:
+        for key, value, step in ((1, 1, 110), (2, 666, 120), (3, 666, 130)):
+            push(stream, key, value, step)
+    with streaming(lmdb) as stream:
+        yield stream
+
+
+def restart(stream, *keys):
+    with stream.restart():
+        stream.add_rows("user", keys, rows(*[0] * len(keys)))
+
+
+@pytest.mark.parametrize("resumes_first", [False, True])
+@pytest.mark.parametrize("rollbacks", [1, 2, 3])
+def test_a_rollback_before_a_restarted_trainers_first_step_brings_nothing_back(lmdb, crashed, rollbacks, resumes_first):
+    restart(crashed, 2, 3)
+    assert [lmdb.rollback("m") for _ in range(rollbacks)] == [4, 3, 2][:rollbacks]
+    if resumes_first:
+        lmdb.resume("m")
+    push(crashed, 4, 4, 111)
+    lmdb.resume("m")
+    assert served(lmdb, "user", [1, 2, 3, 4]) == [1, 0, 0, 4]
+    assert lmdb.rollback("m", to_step=125) == 6
+    assert lmdb.rollback("m", to_full=True) == 1
+
+
+def test_a_restart_during_a_pause_leaves_no_way_back_to_abandoned_steps(lmdb, crashed):
+    lmdb.rollback("m")
+    restart(crashed, 2)
+    push(crashed, 4, 4, 111)
+    lmdb.resume("m")
+    assert lmdb.rollback("m") == 2
+
+
+def test_a_second_restart_abandons_the_first(lmdb, crashed):
+    restart(crashed, 3)
+    restart(crashed, 2)
+    push(crashed, 4, 4, 111)
+    assert [lmdb.rollback("m"), lmdb.rollback("m")] == [6, 2]
+
+
+def test_no_rollback_goes_to_a_nightly_of_abandoned_steps(lmdb, crashed):
+    export(lmdb, 666, step=130)
+    restart(crashed, *range(20))
+    push(crashed, 4, 4, 111)
+    assert lmdb.rollback("m", to_full=True) == 1
+
+
+@pytest.mark.parametrize("with_delta", [False, True])
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_a_stream_never_goes_on_over_abandoned_steps_that_were_promoted(lmdb, crashed, has_stepped, with_delta):
+    restart(crashed, 2, 3)
+    if has_stepped:
+        push(crashed, 4, 4, 111)
+    lmdb.promote("m", 4)
+    if with_delta:
+        with lmdb.writer("m", base="live") as delta:
+            delta.add_rows("user", [9], rows(9))
+    with pytest.raises(kvexport.ConflictError, match="resync=True"), crashed:
+        push(crashed, 5, 5, 112)
+    with streaming(lmdb) as stream:
+        restart(stream, 2, 3)
+        push(stream, 5, 5, 111)
+    assert served(lmdb, "user", [2, 3, 5]) == [0, 0, 5]
+
+
+def test_a_restart_never_lies_over_another_version_than_it_was_compared_with(lmdb, crashed):
+    with pytest.raises(kvexport.ConflictError, match="during the restart"), crashed, crashed.restart():
+        lmdb.rollback("m")
+    assert listed(lmdb) == [1, 2, 3, 4]
