@@ -49,7 +49,12 @@ class Entries:
         return entries
 
     def scan(self, name: str) -> Iterator[tuple[Array, Array]]:
-        yield from self._stored.scan(self._ids[name][0] if name in self._ids else name)
+        if len(self._stored.blank_rows(name)):  # A checkpoint has those too, though a scan leaves them out.
+            done, width = 0, self._stored.tensors[name].shape[1]
+            for rows in (block.reshape(-1, width) for block in self._stored.tensor_blocks(name)):
+                yield np.arange(done, done := done + len(rows)), rows
+        else:
+            yield from self._stored.scan(self._ids[name][0] if name in self._ids else name)
         for added in [name] if name in self._ids else self._added_to(name):
             row = self._first_rows[added]
             for ids, vectors in self._stored.scan(added):

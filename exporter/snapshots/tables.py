@@ -11,7 +11,7 @@ from kvexport.backends.errors import BadObjectError
 from kvexport.core import lookup
 from kvexport.dtypes import Array, KeyType
 from kvexport.errors import EntryError, RequestError
-from kvexport.format.codes import integer_keys, key_codes
+from kvexport.format.codes import find, integer_keys, key_codes
 from kvexport.format.manifest import KeyMap
 from kvexport.format.records import batches_of
 from kvexport.lazy import lazy
@@ -75,6 +75,10 @@ class Table:
             keys = integer_keys(batch.codes, self.key_type) if batch.texts is None else batch.texts
             yield keys, self.stored.form.decode(batch.values)
 
+    def _shown(self, keys: Array, rows: Array, found: Array) -> tuple[Array, Array]:
+        shown = found & ~self.hidden(keys)
+        return (keys, rows) if shown.all() else (keys[shown], rows[shown])
+
     def _way(self) -> dict[str, Any]:
         return {"keyed": self.source}
 
@@ -86,14 +90,10 @@ class Table:
 
 class Matrix(Table):
     def scan(self) -> Scan:
-        """It has a row under every number, so an erased one is zeros."""
-        dim, done = self.stored.form.shape[1], 0
+        dim, done, blank = self.stored.form.shape[1], 0, np.frombuffer(self.stored.entry.blank, np.int64)
         for block in tensors.flat_blocks(self.stored):
             numbers, rows = np.arange(done, done := done + len(block) // dim), block.reshape(-1, dim)
-            yield (
-                numbers,
-                np.where(self.hidden(numbers)[:, None], np.zeros(1, rows.dtype), rows) if self._erased else rows,
-            )
+            yield self._shown(numbers, rows, ~find(blank, numbers)[0])
 
     def _way(self) -> dict[str, Any]:
         form = self.stored.form
@@ -115,7 +115,8 @@ class OddMatrix(Matrix):
     def scan(self) -> Scan:
         rows, dim = self.stored.form.shape
         for batch in batches_of(rows, dim * self.stored.form.element.itemsize):
-            yield (numbers := np.arange(batch.start, batch.stop)), self.read(numbers)[0]
+            numbers = np.arange(batch.start, batch.stop)
+            yield self._shown(numbers, *self.read(numbers))
 
 
 class MappedTable(Table):
@@ -164,10 +165,6 @@ class MappedTable(Table):
                 yield self._shown(ids[batch], rows, found)
         for ids, rows in self.added.scan() if self.added else ():
             yield self._shown(ids, rows, np.ones(len(ids), bool))
-
-    def _shown(self, ids: Array, rows: Array, found: Array) -> tuple[Array, Array]:
-        shown = found & ~self.hidden(ids)
-        return (ids, rows) if shown.all() else (ids[shown], rows[shown])
 
     def _way(self) -> dict[str, Any]:
         vocabulary, added = (table.source if table else None for table in (self.vocabulary, self.added))
