@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from kvexport.dtypes import Array
 from kvexport.erasure.hashes import ErasedKeys, Erasures
+from kvexport.erasure.id_tensors import origins
 from kvexport.erasure.reach import Reach, tables_in
 from kvexport.erasure.record import read_erased
-from kvexport.errors import NotFoundError, RequestError
+from kvexport.errors import NotFoundError, RequestError, StoreError
 from kvexport.format.catalog import LIVE, Catalog
 from kvexport.format.codes import key_codes
 from kvexport.format.manifest import Manifest
@@ -57,7 +60,15 @@ class ErasedTable:
         own = {*twins, *(name for name, key_map in self.manifest.key_maps.items() if key_map.matrix in twins)}
         others = tuple(unwrapped(name) for name in tables_in(self.manifest) if name not in own)
         other_name = self.info.short_name if matrix == self.name else matrix
-        return ErasedKeys(self.name, self.info.dense, b"", other_name, width=self.info.dim, others=others)
+        table = ErasedKeys(self.name, self.info.dense, b"", other_name, width=self.info.dim, others=others)
+        return replace(table, id_tensors=tuple(self._id_tensors(table)))
+
+    def _id_tensors(self, table: ErasedKeys) -> Iterator[str]:
+        """Those of every kept export, since a later one may keep such a tensor and take its ids from elsewhere."""
+        for version in (one for one in self.model.catalog().versions if not one.streamed):
+            with suppress(StoreError):  # It was pruned just now, or the rewrite reports its damage.
+                manifest = self.model.manifest(version)
+                yield from (source for name in Reach([table], manifest).mapped for source in origins(manifest, name))
 
     def has(self, keys: Array) -> tuple[Array, Array]:
         """Which keys it has rows for, and which were erased before."""

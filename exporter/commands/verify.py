@@ -80,7 +80,7 @@ def _differences(
         part = read_source(Runner(workspace, HERE, progress), source)
         whole = plan_all(workspace, part, source.options, {}, partial=False)
         erasures = read_erased(model, model.catalog()).tables
-        left, part.key_maps = leave_out(workspace, erasures, whole, part.key_maps, {})
+        left, part.key_maps = leave_out(workspace, erasures, whole, part.key_maps, {}, manifest)
         plans = {plan.name: plan for plan in left}
         for name, entry in manifest.entries.items():
             if name not in plans and not entry.is_vocabulary:

@@ -35,6 +35,7 @@ class ErasedKeys(Struct, frozen=True, dict=True):
     history: tuple[tuple[float, int], ...] = ()  # When keys were erased or, if the count is negative, lifted.
     width: int = 0  # With `others`, it tells the table from the rest of a version in which it has another name.
     others: tuple[str, ...] = ()  # The tables that have stood beside it.
+    id_tensors: tuple[str, ...] = ()  # Those that its ids have come from.
 
     @property
     def count(self) -> int:

@@ -35,7 +35,10 @@ class Incoming:
         given: Mapping[str, Given],
         key_maps: Mapping[str, KeyMap],
         base: Mapping[str, Entry],
+        formerly_blank: Mapping[str, bytes],
     ) -> None:
+        """A trainer may drop an erased id but not its row, which only an earlier version's `blank_rows` then tell."""
+        self._formerly_blank = formerly_blank
         self._shelf, self._reach, self._given, self._key_maps, self._base = shelf, reach, given, key_maps, base
         self.filters: dict[str, Filter] = {**reach.drops(key_maps)}
         self.blank: dict[str, bytes] = {}
@@ -57,7 +60,9 @@ class Incoming:
         if drop := reach.dense.get(name):
             erased.append(drop.rows_below(count) if written is None else written[drop.has(key_codes(written))])
         if is_mapped:
-            erased.append(self._without_owners(over, before if written is None else np.intersect1d(before, written)))
+            tables = reach.recorded_as(over)
+            former = Blank.of(before, *(Blank(self._formerly_blank.get(table, b"")).rows for table in tables)).rows
+            erased.append(self._without_owners(over, former if written is None else np.intersect1d(former, written)))
         blank = Blank.of(*(rows[rows < count] for rows in erased))
         staying = NO_ROWS if written is None else np.setdiff1d(before, written)
         self.blank[name] = Blank.of(blank.rows, staying, Blank(entry.blank).rows).joined
@@ -96,11 +101,17 @@ class Incoming:
 
 def doubts(model: str, reach: Reach, given: Mapping[str, Given]) -> Iterator[Finding]:
     """A version that may hold erased rows is refused, since one that is only held back would keep them."""
-    for name, erased in (reach.renamed | reach.missed).items():
+    for name, erased in (reach.beside | reach.renamed | reach.missed).items():
         if name not in given or not given[name].is_whole:
             continue
         lift = f"`{to_paste('kvexport', 'lift', model, erased.table, '--all')}`"
-        if name not in reach.missed:
+        if erased is reach.beside.get(name):
+            yield refusal(
+                f"keys were erased from {erased.table!r}, and {name!r} is new and named like it, so it may bring those "
+                f"people back. If it replaces that table, give {to_paste('--exclude', erased.table)}. To keep both, "
+                f"run {lift}, export them, and erase the keys from each table that they belong to"
+            )
+        elif name not in reach.missed:
             yield refusal(
                 f"keys were erased from {erased.table!r}, which this version lacks. If {name!r} is that table, give "
                 f"{to_paste('--rename', f'{name}={erased.table}')}; if it is gone for good, run {lift}"

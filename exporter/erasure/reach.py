@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,13 +14,14 @@ from kvexport.erasure.filters import NO_ROWS, Drop
 from kvexport.erasure.hashes import ErasedKeys, Erasures
 from kvexport.format.fallbacks import FixedRow, HashedRows, RemainderRows, ShardRows
 from kvexport.format.manifest import KeyMap, Manifest, steps_name, vocabulary_name
+from kvexport.lazy import lazy
 from kvexport.wrappers import unwrapped
 
 
 class Reach:
     def __init__(self, erasures: Erasures, manifest: Manifest, ties: Mapping[str, Hashable] | None = None) -> None:
         """Entries with the same value in `ties` are tied weights. By default those are the ones that share a layer."""
-        self._manifest, self._names = manifest, manifest.table_names()
+        self.erasures, self._manifest, self.names = erasures, manifest, manifest.table_names()
         self._ties = ties_of(manifest) if ties is None else ties
         self._twins, self._key_maps = defaultdict[Hashable, list[str]](list), defaultdict[Hashable, list[str]](list)
         for name in manifest.entries:
@@ -30,6 +31,7 @@ class Reach:
         # Entries that may hold rows of a table's erased keys, though nothing here tells which rows those are.
         self.missed: dict[str, ErasedKeys] = {}
         self.renamed: dict[str, ErasedKeys] = {}  # Entries that may or may not be such a table under a new name.
+        self.beside: dict[str, ErasedKeys] = {}  # The same, where the table is there too.
         self._reached = defaultdict[str, list[ErasedKeys]](list)
         self._mapped = defaultdict[str, list[ErasedKeys]](list)
         last_erasure = {unwrapped(keys.table): keys.erasure for keys in erasures}
@@ -37,9 +39,10 @@ class Reach:
             found, candidates = self._find(erased)
             if found:
                 self._reach(found, erased)
+                candidates = self._named_like(found, erased, last_erasure)
             for candidate in candidates:
                 if last_erasure.get(unwrapped(candidate), 0) < erased.erasure:
-                    self.renamed[self._manifest.matrix_of(candidate)] = erased
+                    (self.beside if found else self.renamed)[self._manifest.matrix_of(candidate)] = erased
         drops = {name: Drop(tuple(some)) for name, some in self._reached.items()}
         self.keyed = {name: drop for name, drop in drops.items() if manifest.entries[name].form.key_type}
         self.dense = {name: drop for name, drop in drops.items() if name not in self.keyed}
@@ -55,6 +58,15 @@ class Reach:
         """Each matrix that may lose rows with its ids: its tied names, and all the key maps over those."""
         for tie in dict.fromkeys(self._tie(self._manifest.matrix_of(name)) for name in self.mapped):
             yield self._twins[tie], self._key_maps[tie]
+
+    def recorded_as(self, key_maps: Iterable[str]) -> list[str]:
+        """The names under which the record has the ids that these lose."""
+        return [keys.table for name in key_maps if name in self.mapped for keys in self.mapped[name].erased]
+
+    def blank_rows(self) -> dict[str, bytes]:
+        """Those of each matrix that has ids, by the record's name for it."""
+        entries, matrix_of = self._manifest.entries, self._manifest.matrix_of
+        return {table: entries[matrix_of(name)].blank for name in self.mapped for table in self.recorded_as([name])}
 
     def own_vocabularies(self, key_maps: Mapping[str, KeyMap]) -> dict[str, KeyMap]:
         """The key maps again, such that only those that lose the same ids share a vocabulary."""
@@ -87,7 +99,7 @@ class Reach:
         A table that is named after a dated file gets other digits each day. Where digits tell the table from its
         neighbours, as in `table1` and `table2`, nothing is taken for granted.
         """
-        name = self._names.get(erased.table) or self._names.get(erased.short_name or "")
+        name = self.names.get(erased.table) or self.names.get(erased.short_name or "")
         if name or not erased.width:
             return name, []
         others, stems, stem = set(erased.others), set(map(_stem, erased.others)), _stem(erased.table)
@@ -98,6 +110,23 @@ class Reach:
         entries, matrix_of = self._manifest.entries, self._manifest.matrix_of
         as_wide = (name for name in unknown if entries[matrix_of(name)].form.width == erased.width)
         return None, alike or [name for name in as_wide if _stem(name) not in stems]
+
+    def _named_like(self, found: str, erased: ErasedKeys, all_erased: Container[str]) -> list[str]:
+        """New tables that may be this one of another day. They are not if such a neighbour has kept all its keys."""
+        stem, entries, matrix_of = _stem(erased.table), self._manifest.entries, self._manifest.matrix_of
+        own, others = self.twins(matrix_of(found)), set(erased.others)
+        new = [name for name, plain in self._by_stem[stem] if plain not in others and matrix_of(name) not in own]
+        if new and any(_stem(other) == stem and other not in all_erased for other in erased.others):
+            return []
+        return [name for name in new if entries[matrix_of(name)].form.width == erased.width]
+
+    @lazy
+    def _by_stem(self) -> dict[str, list[tuple[str, str]]]:
+        """Each table's name, also without a wrapper's words."""
+        tables = defaultdict(list)
+        for name in tables_in(self._manifest):
+            tables[_stem(name)].append((name, unwrapped(name)))
+        return tables
 
     def _reach(self, name: str, erased: ErasedKeys) -> None:
         key_maps, matrix = self._manifest.key_maps, self._manifest.matrix_of(name)

@@ -67,6 +67,7 @@ def add(lease: Lease, wanted: Sequence[tuple[ErasedKeys, Array]]) -> int:
             old = by_table.get((table.table, table.by_row)) or replace(table, salt=salt)
             others = tuple(dict.fromkeys((*old.others, *table.others)))
             new = replace(old.changed(keys, time.time()), erasure=erasure, width=table.width, others=others)
+            new = replace(new, id_tensors=tuple(sorted({*old.id_tensors, *table.id_tensors})))
             by_table[table.table, table.by_row], new_keys = new, max(new_keys, new.count - old.count)
         if (total := sum(keys.count for keys in by_table.values())) > MAX_KEYS:
             raise RequestError(

@@ -99,11 +99,11 @@ class Traces:
             key_map = manifest.key_maps[name]
             found = self._found(str(key_map.vocabulary), manifest.entries[str(key_map.vocabulary)], drop)
             rows, matrix = list(map(rows_named, found.values())), manifest.entries[key_map.matrix]
-            for mark in (*matrix.layers[:1], (full, key_map.matrix), _content(matrix)):
+            for mark in (*matrix.layers[:1], (full, key_map.matrix), _content(matrix), *reach.recorded_as([name])):
                 self._named[mark] = Blank.of(self._named.get(mark, NO_ROWS), *rows).rows
 
     def _clearing(self, manifest: Manifest, reach: Reach, full: int) -> Clearing:
-        clearing = Clearing(self._with_own_vocabularies(manifest, reach), unreached=list(reach.renamed))
+        clearing = Clearing(self._with_own_vocabularies(manifest, reach), unreached=[*reach.renamed, *reach.beside])
         stored = clearing.manifest.all_entries()
         for name, drop in reach.drops(clearing.manifest.key_maps).items():
             if name in stored and (found := self._found(name, stored[name], drop)):
@@ -111,12 +111,15 @@ class Traces:
         for name, drop in reach.dense.items():
             self._blank(clearing, name, self._rows_numbered(drop, stored[name]), NO_ROWS)
         for twins, names in reach.matrices():
-            marks = (*stored[twins[0]].layers[:1], *((full, twin) for twin in twins))
-            named = Blank.of(*(self._named.get(mark, NO_ROWS) for mark in marks)).rows
-            named = named[named < stored[twins[0]].form.shape[0]]
-            spared = self._used(manifest, reach, names, named)
+            matrix = stored[twins[0]]
+            named = self._rows_named(matrix, [*matrix.layers[:1], *((full, twin) for twin in twins)])
+            # The row that an id had in another export stays its own until another id gets it.
+            ever = np.union1d(named, self._rows_named(matrix, reach.recorded_as(names)))
+            used = self._used(manifest, reach, names, ever)
+            if len(spared := np.intersect1d(used, named)):
+                self.shared.add(manifest.key_maps[names[0]].matrix)
             for name in twins:
-                self._blank(clearing, name, named, spared)
+                self._blank(clearing, name, np.union1d(spared, np.setdiff1d(ever, used)), spared)
         for name, erased in reach.missed.items():  # Another version may have the very same matrix with its ids.
             if erased.by_row or (rows := self._named.get(_content(stored[name]))) is None:
                 clearing.unreached.append(name)
@@ -167,10 +170,11 @@ class Traces:
                 if len(ids):  # They may have moved to other rows since.
                     now = _newest(self._found(vocabulary, entry, _Among(ids.codes.tobytes())), entry.form)
                     used.append(np.intersect1d(rows_named(now), rows))
-        in_use = np.unique(np.concatenate(used))
-        if len(in_use):
-            self.shared.add(manifest.key_maps[names[0]].matrix)
-        return in_use
+        return np.unique(np.concatenate(used))
+
+    def _rows_named(self, matrix: Entry, marks: Sequence[Hashable]) -> Array:
+        rows = Blank.of(*(self._named.get(mark, NO_ROWS) for mark in marks)).rows
+        return rows[: np.searchsorted(rows, matrix.form.shape[0])]
 
     def _rows_numbered(self, drop: Drop, matrix: Entry) -> Array:
         if (key := (drop, matrix.form.shape[0])) not in self._numbered:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from msgspec.structs import replace as changed
 
+from kvexport.backends.errors import BadObjectError
 from kvexport.erasure.filters import Drop, Filter, loss_of
 from kvexport.erasure.hashes import Erasures
 from kvexport.erasure.id_tensors import id_tensors, without_ids
@@ -49,8 +51,12 @@ def leave_out(
     plans: Sequence[Plan],
     key_maps: Mapping[str, KeyMap],
     staying: Mapping[str, Entry],
+    earlier: Manifest | None = None,
 ) -> tuple[list[Plan], dict[str, KeyMap]]:
-    """Gives the plans and the key maps again. `staying` has the entries that the version keeps of its base."""
+    """Gives the plans and the key maps again. `staying` has the entries that the version keeps of its base.
+
+    If it keeps none, `earlier`, or else the head, tells which rows were those of erased ids.
+    """
     if not erasures and not any(entry.blank for entry in staying.values()):
         return list(plans), dict(key_maps)
     outline = Manifest({**staying, **{plan.name: plan.entry for plan in plans}}, {}, {}, dict(key_maps))
@@ -61,7 +67,11 @@ def leave_out(
         for name, plan in by_name.items()
     }
     refuse(doubts(workspace.model.name, reach, given))
-    incoming = Incoming(workspace.model.shelf, reach, given, key_maps, staying)
+    if reach.mapped and not (staying or earlier):
+        with suppress(BadObjectError):  # A damaged version must not keep out its successor.
+            _, earlier = workspace.model.head() or (None, None)
+    blank = Reach(erasures, earlier).blank_rows() if earlier else {}
+    incoming = Incoming(workspace.model.shelf, reach, given, key_maps, staying, blank)
     for name, drop in id_tensors(outline, reach).items():
         if name in by_name:
             by_name[name] = without_listed_ids(workspace, name, by_name[name], drop) or by_name[name]

@@ -147,3 +147,73 @@ def test_a_label_moves_while_its_version_is_rewritten(lmdb, monkeypatch):
 
     monkeypatch.setattr("kvexport.versions.labels.check_present", after_an_erasure)
     assert lmdb.promote("m", 1, "good") == 1
+
+
+@pytest.mark.parametrize("erased", [["users_day1"], ["users_day0", "users_day1"]])
+def test_a_new_table_that_is_named_like_the_erased_ones_is_refused(lmdb, erased):
+    write(lmdb, *erased, "items")
+    lmdb.erase("m", erased, KEYS[:1])
+    with pytest.raises(kvexport.CheckpointError, match=r"'users_day2' is new and named like it"):
+        write(lmdb, *erased, "users_day2", "items")
+    write(lmdb, *erased, "items", "items2", "shops")
+    lmdb.lift_all("m")
+    write(lmdb, *erased, "users_day2")
+    lmdb.erase("m", erased, KEYS[:1])
+    write(lmdb, *erased, "users_day2")
+    assert has_first(lmdb, "users_day2")
+
+
+def test_numbered_tables_gain_another(lmdb):
+    write(lmdb, "table1", "table2")
+    lmdb.erase("m", "table1", KEYS[:1])
+    write(lmdb, "table1", "table2", "table3")
+    assert [has_first(lmdb, f"table{number}") for number in (1, 2, 3)] == [False, True, True]
+
+
+@pytest.mark.parametrize("erases_first", [True, False])
+def test_a_row_stays_blank_when_the_trainer_drops_only_its_id(lmdb, lmdb_url, tmp_path, erases_first):
+    def export(night, ids, name="emb"):
+        np.savez(tmp_path / f"{night}.npz", **{name: VECTORS * night})
+        lmdb.export(tmp_path / f"{night}.npz", "m", keys={name: ids})
+
+    others = {one: row for row, one in enumerate(IDS[:-1]) if row}  # The last row is spare.
+    export(1, others | {IDS[0]: 0})
+    if erases_first:
+        lmdb.erase("m", "emb", IDS[:1])
+    export(2, others)
+    if not erases_first:
+        lmdb.erase("m", "emb", IDS[:1])
+    export(3, others, "_orig_mod.emb")
+    export(4, others | {"heir": 0})
+    assert held(lmdb_url, *(VECTORS[0] * night for night in (1, 2, 3, 4))) == [False, False, False, True]
+    for night in (2, 3, 4):
+        assert lmdb.snapshot("m", night).lookup("emb", [0, 7], by_row=True).found.tolist() == [night == 4, True]
+    assert lmdb.verify("m", 3, against=tmp_path / "3.npz", keys={"_orig_mod.emb": others}).problems == {}
+
+
+@pytest.mark.parametrize("erases_first", [True, False])
+@pytest.mark.parametrize("ids", [IDS, KEYS.tolist()], ids=["strings", "integers"])
+def test_a_tensor_that_once_gave_the_ids_goes_on_losing_them(lmdb, lmdb_url, tmp_path, ids, erases_first):
+    np.savez(first := tmp_path / "1.npz", emb=VECTORS[:7], user_ids=np.array(ids[:7]))
+    np.savez(later := tmp_path / "2.npz", emb=VECTORS, user_ids=np.array(ids[:7]))
+    lmdb.export(first, "m", keys={"emb": "user_ids"})
+    if not erases_first:
+        lmdb.export(later, "m", keys={"emb": ids})
+    lmdb.erase("m", "emb", ids[:1])
+    for _ in range(2):
+        lmdb.export(later, "m", keys={"emb": ids})
+    assert held(lmdb_url, ids[0], ids[1]) == [False, True]
+
+
+@pytest.mark.parametrize("rows", [[2, 3], list(range(8))])
+def test_a_scan_leaves_out_a_blank_row(lmdb, tmp_path, rows):
+    with lmdb.writer("m") as writer:
+        writer.add("t", VECTORS, table=True)
+    hiding = lmdb.snapshot("m")
+    lmdb.erase("m", "t", rows)
+    kept = [row for row in range(8) if row not in rows]
+    assert sorted(scanned(hiding, "t")) == kept
+    lmdb.restore("m", tmp_path / "out", format="parquet")
+    lmdb.export(tmp_path / "out", "restored")
+    lmdb.lift_all("m")
+    assert [sorted(scanned(lmdb.snapshot(model), "t")) for model in ("m", "restored")] == [kept] * 2
