@@ -402,6 +402,39 @@ def test_renumbering_a_large_table_loses_no_id(training, large):
     assert_served(run, "weight", owners)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_an_idle_row_that_changes_hands_is_late_but_never_anothers(training, large, lmdb, tmp_path, seed):
+    """A row holds its id in the first column, which training leaves alone. Row 0 is for unknown ids."""
+    owners, chance, known = [None, *range(1, 40)], random.Random(seed), 40
+
+    def make():
+        return nn.Embedding.from_pretrained(torch.arange(40.0)[:, None].repeat(1, 4), freeze=False)
+
+    def exported():
+        rows = {one: row for row, one in enumerate(owners) if one is not None}
+        return {"keys": {"*": rows}, "unknown_row": {"*": 0}}
+
+    run = training(make, exported=exported(), ids={"weight": ids_from(owners)}, resync_every=1000 if seed % 2 else None)
+    for _ in range(40):
+        row, other, trained = chance.sample(range(1, 40), 3)
+        returning = chance.choice([one for one in range(1, known + 1) if one not in owners])
+        owners[row], known = chance.choice([None, known, returning]), known + 1
+        if chance.random() < 0.3:
+            owners[row], owners[other] = owners[other], owners[row]
+        run.model.weight.data[:, 0] = torch.tensor([one or 0 for one in owners])
+        run.model(torch.tensor([0, trained]))[:, 1:].sum().backward()
+        torch.optim.SGD(run.model.parameters(), 0.1).step()
+        run.model.zero_grad()
+        run.publish()
+        if chance.random() < 0.2:
+            assert models.export(
+                lmdb, {"model": run.model.state_dict()}, tmp_path, run="r", step=run.steps, **exported()
+            ).live
+        run.stream.flush()
+        vectors, found = lmdb.snapshot("m").lookup("model.weight", range(known), missing="default")
+        assert vectors[:, 0].tolist() == (np.arange(known) * found).tolist()
+
+
 def test_a_resync_needs_the_trainers_ids_once_a_stream_has_changed_them(training):
     run = training(partial(nn.Embedding, 3, 4), exported={"keys": {"*": [7, 8, 9]}})
     run.stream.delete_rows("weight", [8], step=1)
