@@ -20,6 +20,7 @@ from kvexport.snapshots.info import TableInfo, TensorInfo
 from kvexport.snapshots.queries import OnMissing, Rows
 from kvexport.torch.arrays import as_tensor
 from kvexport.torch.entries import takes_ids
+from kvexport.torch.origins import values_of
 from kvexport.torch.sources import Source
 from kvexport.torch.watch import watched
 from kvexport.torch.weights import Weight
@@ -60,7 +61,7 @@ class Table:
     def keys(self, ids: Ids) -> Array:
         if self.weight.zero_collision:
             ids = self.weight.zero_collision.preprocess(ids)
-        keys: Array = ids.numpy(force=True) if isinstance(ids, torch.Tensor) else np.array(ids, object)
+        keys: Array = values_of(ids) if isinstance(ids, torch.Tensor) else np.array(ids, object)
         return keys
 
     def entry(self, keys: Array) -> dict[str, Any]:
@@ -93,8 +94,7 @@ class Table:
         padding_row = None if padding_idx is None else padding_idx % len(self.weight.tensor)
         if (watch := watched.get()) and isinstance(ids, torch.Tensor) and not self.weight.zero_collision:
             if self.takes_ids:
-                is_moved = self._options.padding.get(self.weight, padding_row) != padding_row
-                watch.saw_ids(self.weight.name, ids, padding_row if is_moved else None)
+                watch.saw_ids(self.weight.name, ids, padding_row, self._options.padding.get(self.weight, padding_row))
             else:
                 watch.saw_row_numbers(self.weight.name, ids)
         ready, keys = self.ahead.rows.get(_content(keys)), keys.ravel()

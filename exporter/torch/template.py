@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from inspect import getclosurevars, isfunction
-from logging import Logger
-from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,14 +12,14 @@ import torch
 from torch import nn
 
 from kvexport.torch.entries import listed
-from kvexport.torch.origins import address
+from kvexport.torch.origins import address, reachable
 from kvexport.torch.stand_in import StandIn, table_of
 from kvexport.torch.tables import fetch_ahead
 from kvexport.torch.torchrec import RawIds, check_attachable, is_managed, layers_of, without_row_numbers
+from kvexport.torch.watch import keep_fast_paths
 from kvexport.torch.weights import Weight, by_table, weights_of
 
 _PLAIN = (str, bytes, int, float, type(None), np.generic)
-_NEVER_COPIED = (type, ModuleType, FunctionType, BuiltinFunctionType, Logger)
 _MAX_COPIED_VALUES = 1000  # A vocabulary may be far too large to copy each second.
 
 
@@ -44,6 +41,7 @@ class Template:
         for weight in by_table(self.tables, "load", dict.fromkeys([load] if isinstance(load, str) else load)):
             weight.is_table = False
         self._prepare_torchrec()
+        keep_fast_paths(self._model)
 
         in_use = _tensors(self._model, left_out=[*self._shared, *(id(weight.tensor) for weight in self.weights)])
         if valueless := sorted({path for path, tensor in in_use.values() if tensor.is_meta}):
@@ -131,17 +129,9 @@ def _attributes(module: nn.Module, left_out: Collection[int] = (), path: str = "
 
 def _tensors(model: nn.Module, left_out: Collection[int] = ()) -> dict[int, tuple[str, torch.Tensor]]:
     """Give every tensor that a deep copy would meet, by its id, with the attribute that leads to it."""
-    seen, tensors = {*left_out, *map(id, model.modules())}, {}
+    seen, tensors = {*left_out, *map(id, model.modules())}, dict[int, tuple[str, torch.Tensor]]()
     for path, attribute in _attributes(model, left_out):
-        waiting = [attribute]
-        while waiting:
-            if isinstance(value := waiting.pop(), _PLAIN + _NEVER_COPIED) or id(value) in seen:
-                continue
-            seen.add(id(value))
-            if isinstance(value, torch.Tensor):
-                tensors[id(value)] = path, value
-            else:
-                waiting += gc.get_referents(value)
+        tensors |= {id(one): (path, one) for one in reachable(attribute, seen) if isinstance(one, torch.Tensor)}
     return tensors
 
 

@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode, wrap_torch_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvexport.dtypes import Array
-from kvexport.torch.origins import COUNTED, Origins, address, is_integers, tensors_in
+from kvexport.torch.origins import CONSTANT, COUNTED, REMADE, Origins, address, is_integers, tensors_in, values_of
 
 MAX_KINDS = 1024  # Beyond it they are forgotten, and watched again.
 
@@ -26,6 +28,7 @@ _INDEX_ARGUMENT = {
     **dict.fromkeys([aten.scatter, aten.scatter_, aten.scatter_add, aten.scatter_add_], 2),
     **dict.fromkeys([aten.scatter_reduce, aten.scatter_reduce_], 2),
 }
+_EXITS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
 _ONE_AT_A_TIME = threading.RLock()  # The compiler's stance is one for all threads.
 
 watched: ContextVar[Watch | None] = ContextVar("watched", default=None)
@@ -44,10 +47,11 @@ class Proofs:
         kind = name, _kind_of(args), _kind_of(kwargs)
         if kind in self._kinds:
             return method(*args, **kwargs)
-        watch = Watch(self._template, loaded)
+        origins = Origins(method, (args, kwargs))
+        watch = Watch(self._template, loaded, origins)
         outer = watched.set(watch)
         try:
-            with _ONE_AT_A_TIME, torch.compiler.set_stance("force_eager"), watch:
+            with _ONE_AT_A_TIME, torch.compiler.set_stance("force_eager"), watch, _Exits(origins):
                 result = method(*args, **kwargs)
         finally:
             watched.reset(outer)
@@ -61,18 +65,24 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
 
     supports_higher_order_operators = True
 
-    def __init__(self, template: Mapping[int, str], loaded: Mapping[int, str]) -> None:
+    def __init__(self, template: Mapping[int, str], loaded: Mapping[int, str], origins: Origins) -> None:
         super().__init__()
-        self._template, self._loaded, self._origins = template, dict(loaded), Origins()
+        self._template, self._loaded, self._origins = template, dict(loaded), origins
         self._kept: list[torch.Tensor] = []  # So that their addresses stay theirs.
         self._fault: str | None = None
         self._ids: list[tuple[str, Array, int | None]] = []
         self._row_numbers: list[tuple[str, Array]] = []
         self._comparisons: list[tuple[Any, Array]] = []
 
-    def saw_ids(self, table: str, ids: torch.Tensor, former_padding: int | None) -> None:
-        """`former_padding` is what padded them in training, if another id does now."""
-        self._ids.append((table, self._origins.of(ids), former_padding))
+    def saw_ids(self, table: str, ids: torch.Tensor, padding_row: int | None, padding_id: object) -> None:
+        """The row is what padded them in training, and the id what does now."""
+        origins, values = self._origins.of(ids), values_of(ids)
+        self._ids.append((table, origins, None if padding_id == padding_row else padding_row))
+        if len(constants := values[np.isin(origins, (CONSTANT, REMADE)) & (values != padding_id)]):
+            self._refuse(
+                f"{table!r} takes ids, but the pass gives it the constant {constants[0]}, which in training was a row "
+                "number; pass the id in or, if it pads, give the layer that padding_idx"
+            )
 
     def saw_row_numbers(self, table: str, numbers: torch.Tensor) -> None:
         self._row_numbers.append((repr(table), self._origins.of(numbers)))
@@ -99,6 +109,10 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
             if (result := self._inside(operation.decompose, *args, **kwargs)) is not NotImplemented:
                 return result
             self._note_integers(operation.overloadpacket, args)
+        if operation.overloadpacket is aten._local_scalar_dense:
+            self._origins.leave(args[0])
+        elif operation.overloadpacket is aten.select:
+            self._saw_index(args[0], self._origins.of_index(args[0], args[2]))
         result = operation(*args, **kwargs)
         self._origins.follow(operation, args, kwargs, result)
         self._follow_loaded(tensors, result)
@@ -107,19 +121,23 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
     def judge(self) -> None:
         if self._fault:
             raise ValueError(self._fault)
-        for table, ids, former_padding in self._ids:
-            if (ids == COUNTED).any():
+        sources = self._origins.sources
+        row_numbers = [(other, sources(numbers)) for other, numbers in self._row_numbers]
+        for table, origins, former_padding in self._ids:
+            if (origins == COUNTED).any():
                 raise ValueError(
                     f"{table!r} takes ids, but the pass gives it positions that it counted itself, as with arange or "
                     f"topk; pass the ids in, or use the whole weight with load=[{table!r}]"
                 )
-            for other, numbers in self._row_numbers:
-                if _overlap(ids, numbers):
+            ids = sources(origins, main=True)
+            for other, numbers in row_numbers:
+                if np.isin(numbers, ids).any():
                     raise ValueError(
                         f"the raw ids of {table!r} also index {other}, which takes row numbers; "
                         "export that as an embedding table with the same keys"
                     )
-            if any(value == former_padding and _overlap(ids, compared) for value, compared in self._comparisons):
+            masks = (sources(compared, main=True) for value, compared in self._comparisons if value == former_padding)
+            if any(np.isin(compared, ids).any() for compared in masks):
                 raise ValueError(
                     f"the pass compares the ids of {table!r} with {former_padding}, which no longer pads them; "
                     "make its mask from the id that you gave as padding"
@@ -144,8 +162,12 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         if (at := _INDEX_ARGUMENT.get(kind)) is None:
             return
         for numbers in map(self._origins.of, filter(is_integers, tensors_in([args[at]]))):
-            self._row_numbers.append((f"a tensor of shape {list(args[0].shape)}", numbers))
-            if (table := self._loaded.get(address(args[0]))) and (numbers != COUNTED).any():
+            self._saw_index(args[0], numbers)
+
+    def _saw_index(self, indexed: torch.Tensor, numbers: Array) -> None:
+        if (numbers >= REMADE).any():
+            self._row_numbers.append((f"a tensor of shape {list(indexed.shape)}", numbers))
+            if table := self._loaded.get(address(indexed)):
                 self._refuse(
                     f"{table!r} takes ids, but the pass picks its rows by number; call its layer, or use [ids]"
                 )
@@ -155,8 +177,27 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         raise ValueError(fault)
 
 
-def _overlap(ids: Array, others: Array) -> bool:
-    return bool(np.isin(others[others > 0], ids).any())
+class _Exits(TorchFunctionMode):  # type: ignore[misc]
+    """Tells of the values that go to Python without any operation."""
+
+    def __init__(self, origins: Origins) -> None:
+        super().__init__()
+        self._origins = origins
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function in _EXITS and type(args[0]) is torch.Tensor:
+            self._origins.leave(args[0])
+        return function(*args, **kwargs or {})
+
+
+def keep_fast_paths(model: nn.Module) -> None:
+    """Under `_Exits` an encoder takes the path of a compiled one, which gives padding other values. So it is hidden."""
+    for path, module in model.named_modules():
+        if isinstance(module, nn.TransformerEncoder) and "_orig_mod" not in path.split("."):
+            forward = wrap_torch_function(lambda _, *args, **kwargs: [*args, *kwargs.values()])(type(module).forward)
+            module.__class__ = type(type(module).__name__, (type(module),), {"forward": forward})
 
 
 def _kind_of(value: Any, depth: int = 4) -> Hashable:

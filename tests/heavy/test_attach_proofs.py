@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 import pytest
 
 import kvexport
@@ -238,6 +239,17 @@ MISUSES = {
     "added": lambda self, x: self.user(x[:, 0]).sum() + torch.zeros(10).index_add(0, x[:, 0], torch.ones(2)),
     "scattered": lambda self, x: self.user(x[:, 0]).sum() + torch.zeros(10).scatter_add(0, x[:, 0], torch.ones(2)),
     "one hot": lambda self, x: self.user(x[:, 0]).sum() + nn.functional.one_hot(x[:, 0], 10),
+    "sum": lambda self, x: self.user(x[:, 0]) + self.bias(x[:, 1] + x[:, 0]),
+    "crossed": lambda self, x: self.user(x[:, 0]) + self.bias((x * torch.tensor([3, 7])).sum(1) % 10),
+    "floats": lambda self, x: self.user(x[:, 0]) + self.bias((x[:, 0] / 2).floor().long()),
+    "chosen": lambda self, x: self.user(x[:, 0]) + self.bias(torch.where(x[:, 1] > 1, x[:, 1], x[:, 0])),
+    "list": lambda self, x: self.user(x[:, 0]) + self.bias(torch.tensor(x[:, 0].tolist())),
+    "list first": lambda self, x: self.user(torch.LongTensor(x[:, 0].tolist())) + self.bias(x[:, 0]),
+    "list of floats": lambda self, x: self.user(x[:, 0]) + self.bias(torch.Tensor(x[:, 0].tolist()).long()),
+    "list index": lambda self, x: self.user(x[:, 0]).sum(1) + self.offsets[x[:, 0].tolist()],
+    "python": lambda self, x: self.user(x[:, 0]) + self.bias(torch.tensor([int(one) % 4 for one in x[:, 0]])),
+    "numpy": lambda self, x: self.user(x[:, 0]) + self.bias(torch.from_numpy(np.asarray(x[:, 0]) - 1)),
+    "one by one": lambda self, x: self.user(x[:, 0]).sum(1) + torch.stack([self.offsets[one] for one in x[:, 0]]),
 }
 
 
@@ -299,3 +311,83 @@ def test_missing_differs_by_table_and_is_counted(both):
     assert served.missing_ids == {"user.weight": 2, "bias.weight": 1}
     with pytest.raises(ValueError, match="missing has 'users', which matches no"):
         both(make, missing={"users": "zeros"})
+
+
+CONSTANTS = {
+    "made": lambda self, ids: self.user(ids) + self.user(torch.tensor([2])),
+    "filled": lambda self, ids: self.user(ids) + self.user(torch.ones_like(ids) + 1),
+    "buffer": lambda self, ids: self.user(ids) + self.user(self.rows[:1]),
+    "joined": lambda self, ids: self.user(torch.cat([ids.new_full([1], 2), ids])),
+    "masked": lambda self, ids: self.user(ids.masked_fill(ids > 505, 1)),
+    "chosen": lambda self, ids: self.user(torch.where(ids > 505, 1, ids)),
+    "padded": lambda self, ids: self.user(nn.functional.pad(ids, (0, 1))),
+    "after a list": lambda self, ids: self.user(torch.tensor([2, *ids.tolist()])),
+}
+
+
+def with_rows(model):
+    model.register_buffer("rows", torch.tensor([2, 3]))
+
+
+@pytest.mark.parametrize("constant", CONSTANTS)
+def test_a_constant_is_not_taken_for_an_id(both, constant):
+    served, _ = both(scorer(CONSTANTS[constant], change=with_rows), IDS)
+    for mode in (nullcontext, torch.inference_mode):
+        with mode(), pytest.raises(ValueError, match=r"'user\.weight' takes ids, but the pass gives it the constant"):
+            served(torch.tensor([505, 506]))
+
+
+def written_into_zeros(self, ids, kinds):
+    both = ids.new_zeros(3, 2)
+    both[torch.tensor([True, False, True])] = torch.stack([ids, kinds], 1)
+    return self.user(both[:, 0]) + self.bias(both[:, 1])
+
+
+def masked_by_hand(self, ids, kinds):
+    mask = kinds.clamp(max=1)
+    return self.user(mask * ids) + self.bias(mask.cumsum(0))
+
+
+ORDINARY = {
+    "padded": lambda self, ids, _: self.user(nn.utils.rnn.pad_sequence([ids, ids[:1]]).where(ids > 0, 0)),
+    "written": written_into_zeros,
+    "masked": masked_by_hand,
+    "lists": lambda self, ids, kinds: self.user(torch.tensor(ids.tolist())) + self.bias(torch.tensor(kinds.tolist())),
+    "numpy": lambda self, ids, kinds: self.user(torch.from_numpy(ids.numpy()[:1])) + self.user(ids) + self.bias(kinds),
+    "constants": lambda self, ids, _: (
+        self.user(ids) + self.bias(self.rows) + self.bias(torch.tensor([int(ids.max()) * 0]))
+    ),
+    "sparse": lambda self, ids, _: self.user(ids.to_sparse().to_dense()),
+    "nested": lambda self, ids, _: self.user(torch.nested.as_nested_tensor([ids, ids[:1]]).to_padded_tensor(0)),
+    "repeated": lambda self, ids, kinds: self.user(ids.repeat_interleave(kinds)) + self.bias(kinds).sum(),
+    "one by one": lambda self, ids, _: torch.cat([self.user(torch.full([1], int(one))) for one in ids]),
+}
+
+
+@pytest.mark.parametrize("use", ORDINARY)
+def test_ids_may_take_any_way_to_their_own_table(both, use):
+    make, kinds = scorer(ORDINARY[use], partial(nn.Embedding, 10, 4, padding_idx=0), with_rows), torch.tensor([2, 0])
+    for mode in (nullcontext, torch.inference_mode):
+        served, model = both(make, IDS)
+        with mode():
+            assert served(torch.tensor([505, 506]), kinds).equal(model(torch.tensor([5, 6]), kinds))
+
+
+def test_ids_may_be_given_as_python_values(both):
+    make = scorer(lambda self, one, some: self.user(torch.full([2], one)) + self.user(torch.as_tensor(some)))
+    for kind in (list, np.array):
+        served, model = both(make, IDS)
+        assert served(502, kind([505, 506])).equal(model(2, [5, 6]))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_watched_transformer_takes_its_fast_path_too(both, compiled):
+    def add_encoder(model):
+        model.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+        if compiled:
+            model.encoder = torch.compile(model.encoder, backend="eager")
+
+    make = scorer(lambda self, ids: self.encoder(self.user(ids), src_key_padding_mask=ids == 0), change=add_encoder)
+    served, model = both(make)
+    for _ in range(2):
+        models.assert_scores_equal(served, model, torch.tensor([[2, 3, 0], [4, 0, 0]]))
