@@ -375,7 +375,9 @@ def test_a_resync_covers_what_the_stream_still_holds(training):
 def test_tables_that_were_exported_with_the_same_ids_keep_their_own(training, resync):
     owners = {"0.weight": [7, 8, 9], "1.weight": [7, 8, 9]}
     ids = {name: ids_from(ours) for name, ours in owners.items()}
-    run = training(lambda: nn.Sequential(nn.Embedding(3, 4), nn.Embedding(3, 4)), exported={"keys": owners}, ids=ids)
+    run = training(
+        lambda: nn.Sequential(nn.Embedding(3, 4), nn.Embedding(3, 4)), exported={"keys": {"*": [7, 8, 9]}}, ids=ids
+    )
     with pytest.raises(ValueError, match="give ids= for each"):
         Publisher(run.model, run.stream, ids={"0": ids["0.weight"]})
     for step, (first, second) in enumerate([([7, 5, 9], [7, 8, 6]), ([8, 5, 9], [7, 5, 6]), ([8, 4, 6], [7, 5, None])]):
