@@ -53,7 +53,7 @@ def test_a_failed_suite_keeps_what_it_found_and_the_others_run(tmp_path, monkeyp
 def test_each_side_runs_its_own_code():
     from benchmarks.harness import RELEASE, TODAY, execute
 
-    code = "import importlib.util; print(importlib.util.find_spec('kvexport.core') is not None)"
+    code = "import sys, kvexport.store, kvexport.server.launch; print('kvexport.core' in sys.modules)"
     assert [execute(sys.executable, "-c", code, side=side) for side in (TODAY, RELEASE)] == ["True\n", "False\n"]
 
 
