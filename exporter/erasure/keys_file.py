@@ -41,7 +41,7 @@ def _keys(reading: Reading) -> list[Any]:
         blocks.append((cells, where))
         if (count := count + len(cells)) > MAX_KEYS:
             raise CheckpointError(f"{reading.sheet.origin} has more than the {MAX_KEYS:,} keys that a model can erase")
-    key_type = survey.key_type([])
+    key_type = "string" if reading.ids.spelling == "string" else survey.key_type([])
     are_numbers = key_type != "string" and (reading.ids.dtype is not None or "float" in survey.first)
     as_type, trim = key_type if are_numbers else "string", key_type != "string"
     keys = [key for cells, where in blocks for key in as_keys(cells, where, as_type, trim=trim).tolist()]

@@ -30,11 +30,17 @@ def source_of(directory, source, content):
         ("a.csv:@2", "x,1907\ny,42\n", KEYS),
         ("a.json", "[1907, 42]", KEYS),
         ("a.json", '[" a", "007"]', [b" a", b"007"]),
+        ("a.json", """["b'7'"]""", [b"b'7'"]),
         ("a.json:forget.users", '{"forget": {"users": [1907, 42]}}', KEYS),
     ],
 )
 def test_a_file_with_one_reading(tmp_path, source, content, expected):
     assert keys_in(source_of(tmp_path, source, content), None) == expected
+
+
+def test_a_first_key_of_two_words_is_not_dropped_as_a_header(tmp_path):
+    with pytest.raises(CheckpointError, match="gives 'Pink Floyd', 'The Who'"):
+        keys_in(source_of(tmp_path, "a.csv", "Pink Floyd\nThe Who\n"), None)
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,7 @@ def usual_kind(kinds: Iterable[Kind]) -> Kind:
 
 def stands_out(cell: str, ids: Sequence[str]) -> bool:
     """Whether it lacks the shape that all the ids share, as `ticker` does above IBM and KO. `<pad>` may."""
+    ids = [one for one in ids if not _SPECIAL.fullmatch(one)]
     if not ids or _SPECIAL.fullmatch(cell):
         return False
     if all(map(NUMBER.fullmatch, ids)):
@@ -94,7 +95,9 @@ def stands_out(cell: str, ids: Sequence[str]) -> bool:
 
 def _shape(cell: str) -> frozenset[str]:
     """The kinds of its characters."""
-    return frozenset("9" if c.isdigit() else "A" if c.isupper() else "a" if c.isalpha() else c for c in set(cell))
+    return frozenset(
+        "9" if c.isdigit() else "A" if c.isupper() else "a" if c.isalpha() else c for c in set(cell) - {" "}
+    )
 
 
 def numbers_in(cells: Iterable[str]) -> list[str]:

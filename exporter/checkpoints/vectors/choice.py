@@ -184,11 +184,11 @@ def _require_only_values(vector: Sequence[Column]) -> None:
     """Unless it is one of a run, a column of integers among fractions, or one named like `norm`, may be no value."""
     fractions = [c for c in vector if c.is_numeric and not c.is_whole and (c.kind == "float" or c.dtype is None)]
 
-    words = [column for column in vector if len(column.name) > 1 and not column.lettered]
+    words = [column for column in vector if len(column.name) > 1 and not (column.lettered or column.name.isdecimal())]
 
     def is_odd(column: Column) -> bool:
         is_apart = words == [column] and len(vector) > 2 and not column.is_called(VECTOR_NAME)  # As in x, y, weight.
-        if is_apart or column.is_called(MEASURE_NAME, COUNT_NAME):
+        if is_apart or (column.is_called(MEASURE_NAME, COUNT_NAME) and len(column.name) > 1):
             return True
         if column.dtype is not None:
             return column.kind == "integer"

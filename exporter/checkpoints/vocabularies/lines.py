@@ -137,7 +137,9 @@ def _lines_above(sheet: Lines, cells: Sequence[str], *, for_rows: bool) -> tuple
         return is_known and not (len(rest) > 2 and all(map(is_key_name, rest)))
 
     def is_unlike(cell: str) -> bool:
-        return is_name(cell) or stands_out(cell, rest)
+        # In a short list every line below must speak for a header.
+        below = rest if are_numbers or len(rest) > 20 else cells[cells.index(cell) + 1 :]
+        return is_name(cell) or stands_out(cell, below)
 
     def is_doubtful(at: int) -> bool:
         cell, is_apart = cells[at], sheet.text.sample[sheet.numbers[at] :][:1] == [""]
@@ -151,6 +153,6 @@ def _lines_above(sheet: Lines, cells: Sequence[str], *, for_rows: bool) -> tuple
     most = max(len(doubtful), next((at + 1 for at in first if is_name(cells[at])), 0))
     if for_rows:  # A header never becomes an id.
         return max((at + 1 for at in doubtful if is_unlike(cells[at])), default=0), most
-    has_header = most and (is_name(cells[most - 1]) or " " in cells[most - 1])
+    has_header = most and (is_name(cells[most - 1]) or (are_numbers and " " in cells[most - 1]))
     is_plain = has_header and (are_numbers or csv) and all(" " in title for title in cells[: most - 1])
     return most if is_plain else 0, most

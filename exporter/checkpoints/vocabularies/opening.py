@@ -92,6 +92,9 @@ def readings_of_file(source: IdFile, encoding: str | None, height: int | None) -
         readings = readings_of_lines(row, selector, height)
     elif selector != WHOLE_LINES and (layout := _table_in(text, selector, height)):
         readings = readings_in(Delimited(text, layout), selector, height)
+        if layout.header and not any(c.is_numeric or is_key_name(c.name) for c in layout.columns):
+            advice = "The first line was taken for a header; if it is none, give the column's number, as FILE:@1. "
+            readings = [replace(reading, advice=advice) for reading in readings]
     else:
         readings = readings_of_lines(text, selector, height)
     return with_added_tokens(text, readings) if height else readings

@@ -107,6 +107,12 @@ def test_a_norm_or_score_does_not_join_the_vector(tmp_path, names, values):
     assert rows_of(path, vector_column=values) == ROWS
 
 
+@pytest.mark.parametrize("names", [range(11), "abcdefghijklmnop"])
+def test_short_names_are_all_values(tmp_path, names):
+    path = saved(tmp_path, f"id,{','.join(map(str, names))}\n7{',0.5' * len(names)}\n")
+    assert rows_of(path) == [(7, [0.5] * len(names))]
+
+
 def test_an_abandoned_read_waits_for_no_thread(tmp_path, monkeypatch):
     blocks = opened(saved(tmp_path, lines("{},{}", ","))).entries[0].streams[0].read()
     joined, _ = [], next(blocks)
