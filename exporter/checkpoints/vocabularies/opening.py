@@ -69,14 +69,14 @@ def readings_of_file(source: IdFile, encoding: str | None, height: int | None) -
         return _of_members(
             file, {"": sheets[names[0]]} if len(names) == 1 and not selector else sheets, selector, height
         )
-    if _PICKLE.match(file.head(2)):  # It is only described, as torch.save's is, so nothing in it runs.
+    if is_pickle := _PICKLE.match(file.head(2)):  # It is only described, as torch.save's is, so nothing in it runs.
         root = Unpickler(io.BytesIO(file.read_all(MAX_BYTES)), str(file)).load()
         if isinstance(root, list | tuple) or getattr(root, "maker", "").startswith(("builtins.", "collections.")):
             found = containers_in({"": root}).items()
             sheets = {name: Records.of(f"{file}:{name}".removesuffix(":"), values()) for name, values in found}
             return _of_members(file, sheets, selector, height)
     text = TextFile(file, encoding)
-    if file.name.lower().endswith(NOT_READ):
+    if is_pickle or file.name.lower().endswith(NOT_READ):
         raise CheckpointError(f"{file}: ids are not read from such files; save them as lines or as JSON")
     if not text.head and decompressed_head(file, 8).strip(b"\xef\xbb\xbf"):
         raise CheckpointError(f"{file} is not text; save the ids as lines or as JSON. {UNMARKED}")

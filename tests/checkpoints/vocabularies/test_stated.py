@@ -209,6 +209,7 @@ def test_each_source_gives_its_rows(keyed, source, content, expected):
         ("ids.yaml", "- a\n- b\n-\n", "item 3 has no key"),
         ("ids.pkl", "a\nb\nc", "save them as lines"),
         ("ids.pkl", pickle.dumps(np.arange(3)), "save them as lines"),
+        ("ids.p", pickle.dumps(np.arange(3)), "not read from such files"),
         ("ids.pkl", pickle.dumps([0.5]), "holds no list or dict"),
         ("ids.txt", "c:2\na:0\nb:1\n", "more than an id"),
         ("ids.tsv", "id\tlabel\n2\tc\n0\ta\n1\tb\n", "ids.tsv:id:-.*ids.tsv:label:id"),
