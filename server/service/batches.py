@@ -48,7 +48,7 @@ class Batches:
             batch = self._newest[lookup.snapshot] = _Batch(self._queue)
         place = batch.add(lookup)
         try:
-            outcome = (await batch.outcomes)[place]
+            outcome = (await asyncio.shield(batch.outcomes))[place]  # A caller that gives up leaves the others be.
         finally:
             if self._newest.get(lookup.snapshot) is batch:
                 del self._newest[lookup.snapshot]

@@ -1,10 +1,9 @@
 """Threads for work that would stall the event loop, behind a queue that refuses rather than grows."""
 
+import asyncio
 from collections.abc import Callable
-from functools import cached_property
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
-
-import anyio
 
 from kvexport.server.service.errors import OverloadedError
 from kvexport.server.settings import Settings
@@ -13,24 +12,23 @@ Result = TypeVar("Result")
 
 
 class Queue:
-    """Only the event loop may use it."""
+    """Only the event loop may use it. Unlike anyio's threads, these let a caller stop waiting for work that hangs."""
 
     def __init__(self, threads: int, settings: Settings) -> None:
-        self._threads = threads
-        self._settings = settings
+        self._pool = ThreadPoolExecutor(threads, "kvexport-queue")
+        self._most_requests = threads + settings.max_queue
+        self._timeout = settings.queue_timeout
         self._requests = 0
 
     async def run(self, work: Callable[[], Result], requests: int = 1) -> Result:
-        if self._requests >= self._threads + self._settings.max_queue:
+        if self._requests >= self._most_requests:
             raise OverloadedError(f"{self._requests} requests are waiting for the store (--max-queue)")
+        outcome = asyncio.wrap_future(job := self._pool.submit(work))
         self._requests += requests
         try:
-            with anyio.move_on_after(self._settings.queue_timeout):  # Work that has begun is not interrupted.
-                return await anyio.to_thread.run_sync(work, limiter=self._limiter)
+            if not (await asyncio.wait([outcome], timeout=self._timeout))[0] and job.cancel():  # Unless it has begun.
+                raise OverloadedError(f"the request waited {self._timeout:g} s for the store (--queue-timeout)")
+            return await outcome
         finally:
+            outcome.cancel()
             self._requests -= requests
-        raise OverloadedError(f"the request waited {self._settings.queue_timeout:g} s for the store (--queue-timeout)")
-
-    @cached_property
-    def _limiter(self) -> anyio.CapacityLimiter:
-        return anyio.CapacityLimiter(self._threads)  # Before anyio 4.2, this needs a running event loop.
