@@ -14,6 +14,8 @@ PORT ?= 8000
 
 VENV := .venv
 BIN := $(VENV)/bin
+# The tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: run test sanitize test-heavy test-all lint bench
@@ -27,9 +29,10 @@ run: $(VENV)/with-formats
 	@$(BIN)/python examples/curl_line.py http://127.0.0.1:$(PORT)
 	$(BIN)/kvexport serve --port $(PORT)
 
+# Three workers keep two cores busy, since many tests wait for a server.
 test: $(VENV)/with-test
 	@sh .ci/install redis-server curl
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -q -n 3 --dist loadfile $(ARGS)
 
 sanitize: $(VENV)/with-sanitize
 	@sh .ci/install gcc redis-server

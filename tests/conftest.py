@@ -56,3 +56,8 @@ def lmdb(lmdb_url):
     """For what happens above the backends."""
     with kvexport.open_store(lmdb_url) as opened:
         yield opened
+
+
+def pytest_make_parametrize_id(val, argname):
+    """A compressed file holds the time, so its bytes would give a test another name in each worker."""
+    return argname if isinstance(val, bytes) else None

@@ -101,6 +101,7 @@ def test_the_example_is_served_and_outlives_a_restart_of_redis():
             assert client.info("memory")["maxmemory_policy"] == "noeviction"
 
 
+@pytest.mark.heavy
 def test_the_cluster_profile_forms_a_cluster_and_can_be_brought_up_again():
     with Project() as project:
         project.up("cluster-server")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import kvexport
+from tests.support.stores import quick_on_lmdb
 
 CASES = sorted(path.parent for path in (Path(__file__).parent / "corpus").rglob("expected.json"))
 BOOKKEEPING = re.compile(r"(shard_upsert_restore|prev_global_shard_num)$")
@@ -72,6 +73,7 @@ def check_case(case, url, with_optimizer):
         assert store.verify("m", against=case / expected["source"]).problems == {}
 
 
+@quick_on_lmdb
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_everything_comes_back(case, store_url):
     check_case(case, store_url, with_optimizer=True)

@@ -48,6 +48,7 @@ def test_a_file_that_its_export_left_open_in_a_child_is_read(tmp_path):
     file.close()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("scheme", ["lmdb", "rocksdb"])
 def test_a_server_outlives_copies_over_its_store_and_answers_again(tmp_path, scheme):
     keys, vectors = np.arange(20_000), np.random.default_rng(0).random((20_000, 2), np.float32)

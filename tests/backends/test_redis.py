@@ -247,6 +247,7 @@ def test_a_swap_whose_reply_is_lost_counts_once(server):
     assert direct.catalog() == b"second"
 
 
+@pytest.mark.heavy
 def test_replicas_are_waited_for(server):
     with RedisServer("--replicaof", HOST, server.port) as replica:
         wait_for_replica(server)

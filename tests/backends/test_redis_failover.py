@@ -81,12 +81,14 @@ def ride_through(url, outage):
         assert list(shelf.fetch([(shelf.open_segment("rows"), 0, strings(keys))])) == strings(values)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("outage", ["killed", "frozen"])
 def test_cluster_failover(outage):
     with RedisCluster("--cluster-replica-validity-factor", 0, node_timeout=1500) as cluster:
         ride_through(cluster.url, getattr(cluster.primaries[0], outage))
 
 
+@pytest.mark.heavy
 def test_sentinel_failover():
     with Sentinel() as group:
         url = group.url.replace("://", f"://{HOST}:{free_port()},") + "/2"  # The first Sentinel is down.

@@ -63,6 +63,7 @@ def test_no_command_has_more_than_3999_arguments(server):
     assert server.client().dbsize() == 0
 
 
+@pytest.mark.heavy
 def test_a_role_of_two_elements_as_dragonfly_gives(server, replica):
     role = b"*2\r\n+master\r\n*1\r\n*3\r\n+127.0.0.1\r\n+6380\r\n+stable_sync\r\n"
     with proxy(server, lambda words: role if words == [b"ROLE"] else None) as url:
@@ -144,12 +145,14 @@ def tls_cluster(directory, names, *arguments):
         yield f"rediss://localhost:{port}?ssl_ca_certs={directory}/ca.pem"
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["node.invalid", HOST])
 def test_a_certificate_may_carry_the_announced_hostname_or_the_address(tmp_path, name):
     with tls_cluster(tmp_path, ["localhost", name], "--cluster-announce-hostname", "node.invalid") as url:
         Table(open_backend(url).shelf("ranker")).check()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("arguments", [[], ["--cluster-announce-hostname", "node.invalid"]])
 def test_a_certificate_for_another_name_is_refused_with_advice(tmp_path, arguments):
     with tls_cluster(tmp_path, ["localhost"], *arguments) as url:

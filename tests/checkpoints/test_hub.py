@@ -19,6 +19,8 @@ import kvexport
 from tests.support.tables import command, run
 from tests.support.web import Server
 
+pytestmark = pytest.mark.heavy
+
 ROWS = np.arange(400_000, dtype=np.float32).reshape(-1, 8)
 ROUTE = re.compile(
     r"(/api/(models|datasets)|/datasets)?/org/ranker"

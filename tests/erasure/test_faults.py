@@ -10,7 +10,7 @@ import pytest
 
 import kvexport
 from tests.erasure.traces import held
-from tests.support.stores import Fault, objects
+from tests.support.stores import Fault, objects, quick_on_lmdb
 from tests.support.tables import as_dict, checkpoint, random_table, scanned, write_table
 
 KEYS, VECTORS = random_table(20)
@@ -36,6 +36,7 @@ def assert_recovers(store, url, model):
     store.delete(model)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("after", [False, True], ids=["lasting", "after it took effect"])
 def test_every_backend_call_may_fail(store, store_url, after):
     # The two kinds take turns. The calls are the same on every backend, so the slower ones get a sample.
@@ -64,6 +65,7 @@ def die_at(at, url, act):
     return bool(process.exitcode)
 
 
+@quick_on_lmdb
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_killed_erasure_is_finished_by_the_next(store, store_url):
     for at in count(3, 11):

@@ -36,8 +36,8 @@ def test_minilm_answers_by_token_text(monkeypatch, store_url, ids):
 
     names = ("model.safetensors", "vocab.txt", ids)
     weights, listed, _ = (hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", name) for name in names)
-    [hint] = opened(weights).warnings
-    assert f"--keys {WORDS}=" in hint
+    [hint] = opened(weights).findings
+    assert (hint.kind, hint.entry, "--keys word_embeddings=" in hint.text) == ("note", WORDS, True)
     assert kvexport.export(weights, store=store_url, model="m", keys={WORDS: ids}).warnings == []
     tokens, matrix = Path(listed).read_text("utf-8").split("\n")[:-1], load_file(weights)[WORDS]
     with Server(store_url) as server, kvexport.Client(server.url) as client:

@@ -26,6 +26,7 @@ from kvexport.kafka.topic import FollowError
 from kvexport.streams import stream as streaming
 from tests.support.kafka import Kafka
 from tests.support.redis import HOST, RedisServer, free_port, wait_until
+from tests.support.stores import quick_on_lmdb
 
 BRISK = {"fetch.wait.max.ms": "10", "fetch.error.backoff.ms": "10", "reconnect.backoff.max.ms": "100"}
 
@@ -347,6 +348,7 @@ def relay(port, kafka):
             connection.shutdown(socket.SHUT_RDWR)
 
 
+@pytest.mark.heavy
 def test_an_outage_of_the_broker_is_ridden_out(lmdb, kafka, topic, caplog):
     export(lmdb)
     port = free_port()
@@ -385,6 +387,7 @@ def command(topic, store_url, *flags):
             process.kill()
 
 
+@quick_on_lmdb
 def test_each_message_counts_once_after_sigkill_and_sigterm_publishes(store, store_url, topic):
     export(store)
     with command(topic, store_url, "--interval", "0.02") as (process, reports):

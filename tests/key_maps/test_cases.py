@@ -4,6 +4,7 @@ import pytest
 
 import kvexport
 from tests.checkpoints.by_id import CASES, assert_served, case_of
+from tests.support.stores import quick_on_lmdb
 
 KERAS = [(path.parent.name, saved) for path in sorted(CASES.glob("*/saved")) for saved in ("model.keras", "saved")]
 OTHERS = [(path.parent.name, case_of(path.parent.name)["source"]) for path in sorted(CASES.glob("*/model"))]
@@ -16,6 +17,7 @@ def case(name, monkeypatch):
     return {"options": {}, "warned": [], **case_of(name)}
 
 
+@quick_on_lmdb
 @every_case
 def test_answers_are_the_models(store, case, source):
     warnings = store.export(source, "m", **case["options"]).warnings

@@ -16,6 +16,7 @@ from kvexport.cli import main
 from kvexport.errors import OptionError
 from tests.checkpoints.by_id import CASES
 from tests.key_maps.runs import IDS, KEYS, assert_holds, save, vectors_of
+from tests.support.stores import quick_on_lmdb
 
 LATER = [3, 50, 907, 8, 64, 2]  # Two ids swap rows, and 8 takes that of 1.
 MCH = CASES / "torchrec_mch/model/model.pt"
@@ -137,6 +138,7 @@ def test_watch_waits_for_the_ids_and_reads_them_only_when_they_change(store, opt
     assert (list(watcher.look()), readings) == ([], [])
 
 
+@quick_on_lmdb
 def test_workers_write_what_one_process_does(store, monkeypatch):
     monkeypatch.setattr("kvexport.commands.read.PART_BYTES", 1 << 18)
     ids = np.random.default_rng(0).permutation(66_000).tolist()

@@ -46,7 +46,7 @@ OPERATIONS = {
 
 @pytest.mark.parametrize("kind", ["once", "after it took effect", "lasting"])
 @pytest.mark.parametrize("operation", OPERATIONS)
-@quick_on_lmdb
+@pytest.mark.heavy
 def test_every_backend_call_may_fail(store_url, tmp_path, operation, kind):
     act, outcome = OPERATIONS[operation]
     sources = [checkpoint(tmp_path / str(number), state(number)) for number in range(3)]
@@ -113,6 +113,7 @@ STREAM_OPERATIONS = {
 }
 
 
+@quick_on_lmdb
 @pytest.mark.parametrize("operation", STREAM_OPERATIONS)
 def test_every_backend_call_on_a_streamed_model_may_fail(store_url, no_turns, monkeypatch, operation):
     """There are many calls, so the backends share them out, unless KVEXPORT_TEST_EVERY_CALL is set."""

@@ -18,7 +18,7 @@ import pytest
 
 import kvexport
 from tests.support.server import PATIENT, Server
-from tests.support.stores import objects, quick_on_lmdb
+from tests.support.stores import objects
 from tests.support.tables import checkpoint
 
 KILLS = int(os.environ.get("KVEXPORT_TEST_KILLS", 5))
@@ -51,7 +51,7 @@ def look_up_until(stopped, url, versions):
 
 
 @pytest.mark.timeout(300 + 60 * KILLS)  # Only to end a hang.
-@quick_on_lmdb
+@pytest.mark.heavy
 def test_no_reply_is_wrong_mixed_or_failed(store_url, tmp_path):
     moments, stopped, seen = random.Random(0), threading.Event(), []
     exporter = [sys.executable, "-m", "tests.lifecycle.test_kills", store_url]

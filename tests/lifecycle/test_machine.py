@@ -132,7 +132,11 @@ class Life(RuleBasedStateMachine):
 @pytest.mark.parametrize(
     ("backend", "cache_mb"),
     # 600 bytes hold one table whole and leave hot rows for the other; 1,500 hold the live version and little more.
-    [("lmdb", None), ("lmdb", 600 / 2**20), ("rocksdb", 1500 / 2**20), ("redis", 1)],
+    [
+        ("lmdb", None),
+        ("lmdb", 600 / 2**20),
+        *(pytest.param(*case, marks=pytest.mark.heavy) for case in [("rocksdb", 1500 / 2**20), ("redis", 1)]),
+    ],
 )
 def test_a_models_life(backend, cache_mb, request, monkeypatch):
     url = request.getfixturevalue(f"{backend}_url")

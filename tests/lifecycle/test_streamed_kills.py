@@ -15,7 +15,6 @@ import pytest
 import kvexport
 from kvexport.streams import catch_up, upkeep
 from tests.support.server import PATIENT, Server
-from tests.support.stores import quick_on_lmdb
 from tests.support.streams import NEVER, rows
 
 KILLS = int(os.environ.get("KVEXPORT_TEST_KILLS", 2))
@@ -72,7 +71,7 @@ def look_up_until(stopped, url, steps):
 
 
 @pytest.mark.timeout(300 + 60 * KILLS)  # Only to end a hang.
-@quick_on_lmdb
+@pytest.mark.heavy
 def test_no_step_is_lost_mixed_or_counted_twice(store, store_url, tmp_path):
     moments, stopped, seen = random.Random(store_url[:3]), threading.Event(), []
     trainer = [sys.executable, "-m", "tests.lifecycle.test_streamed_kills", store_url]

@@ -8,12 +8,14 @@ import kvexport
 from tests.backends.forks import run_in_child
 from tests.memory.loads import held_back, misses_in
 from tests.support.redis import wait_until
+from tests.support.stores import quick_on_lmdb
 from tests.support.tables import random_table, write_table
 from tests.support.threads import repeating
 
 KEYS, VECTORS = random_table(6000, 64)
 
 
+@quick_on_lmdb
 @pytest.mark.parametrize("cache_mb", [0.5, 4])
 def test_threads_get_the_rows_of_their_versions_while_versions_change(store_url, cache_mb):
     states, asked = {1: VECTORS}, []

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import kvexport
 from kvexport.core import rounded
+from tests.support.stores import quick_on_lmdb
 
 COUNT, DIM = 1500, 13
 RANDOM = np.random.default_rng(0)
@@ -60,6 +61,7 @@ def test_the_answer_is_that_of_plain_arithmetic(store):
     ("kind", "key_type"),
     [*((kind, key_type) for kind in ("keyed", "mapped") for key_type in KEYS), ("dense", "int64"), ("tensor", "int64")],
 )
+@quick_on_lmdb
 def test_under_deltas_streams_and_erasures(store, kind, key_type):
     keys = write(store, kind, KEYS[key_type], ROWS)
 

@@ -136,6 +136,7 @@ def test_without_keys_it_answers_only_under_its_own_names(sample_url):
     assert "Traceback" not in server.log
 
 
+@pytest.mark.heavy
 def test_what_cannot_work_fails_at_the_start_with_one_message(sample_url, sample_server, authority):
     for url, flags, words in [
         (sample_url, ["--port", sample_server.port], "Choose another --host or --port"),

@@ -11,6 +11,7 @@ import kvexport
 from tests.server.load import all_at_once
 from tests.server.sample import LOOKUP, failure, lookup, rows, scrape
 from tests.support.server import Server
+from tests.support.stores import quick_on_lmdb
 
 USER = np.random.default_rng(0).standard_normal((1, 32)).astype(np.float32)
 
@@ -50,6 +51,7 @@ def harm(url, redis_server, how):
     assert harmed == 1
 
 
+@quick_on_lmdb
 @pytest.mark.parametrize(("how", "mapped"), [("flipped", False), ("flipped", True), ("cut", False), ("removed", False)])
 def test_a_damaged_table_is_named_and_counted_while_the_others_answer(store_url, redis_server, how, mapped):
     write(store_url, mapped)

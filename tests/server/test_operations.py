@@ -19,7 +19,6 @@ from tests.server.load import all_at_once, check_swaps_under_load, checked_looku
 from tests.server.sample import LOOKUP, failure, lookup, scrape
 from tests.support.redis import RedisServer, wait_until
 from tests.support.server import Server
-from tests.support.stores import quick_on_lmdb
 from tests.support.tables import write_table
 
 USER_7 = {"tables": {"user": {"keys": [7]}}}
@@ -36,7 +35,7 @@ def serves(server, version):
     wait_until(lambda: lookup(server, "user", [7]).json().get("version") == version, f"version {version}")
 
 
-@quick_on_lmdb
+@pytest.mark.heavy
 def test_new_versions_under_load(store_url):
     check_swaps_under_load(store_url, 3, 1.2)
 
@@ -165,6 +164,7 @@ def test_a_staged_version_is_in_memory_before_it_is_promoted(lmdb_url):
         wait_until(lambda: scrape(server)["kvexport_cache_bytes",] == one_version, "the first to be let go")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("ending", ["loaded", "out of time", "rolled back"])
 def test_warm_up_holds_a_later_version_back_while_it_loads(lmdb_url, tmp_path, ending):
     def answer():
@@ -261,6 +261,7 @@ def test_metrics_tell_the_live_step_a_hold_and_a_canary(lmdb_url):
         assert not any(version.held for version in store.history("ranker").versions)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("scheme", ["lmdb", "rocksdb"])
 def test_it_serves_from_a_volume_that_it_cannot_write(scheme, tmp_path):
     url = f"{scheme}://{tmp_path}/store"

@@ -4,6 +4,7 @@ import os
 import subprocess
 
 import psutil
+import pytest
 
 from tests.server.sample import lookup, scrape
 from tests.support.redis import wait_until
@@ -15,6 +16,7 @@ def started(server, count):
     return server.workers()
 
 
+@pytest.mark.heavy
 def test_a_killed_worker_is_logged_and_replaced_and_its_counts_stay(sample_url):
     with Server(sample_url, "--workers", 2, "--cache-mb", 1) as server:
         workers = started(server, 2)
@@ -41,6 +43,7 @@ def test_a_worker_that_never_starts_is_killed_with_a_log_line(sample_url, tmp_pa
             process.terminate()
 
 
+@pytest.mark.heavy
 def test_a_frozen_worker_does_not_hold_up_the_metrics(sample_url):
     with Server(sample_url, "--workers", 2) as server:
         server.http.headers["Connection"] = "close"

@@ -9,6 +9,7 @@ from tests.support.tables import as_dict, random_table, scanned, write_table
 KEYS, VECTORS = random_table(40)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("backend", ["lmdb", "redis"])
 def test_more_buckets_than_one_segment_can_number(request, monkeypatch, backend):
     """A large cluster wants so many for each table that a few hundred small tables pass 65,536."""

@@ -21,6 +21,7 @@ def write_rank(url, rank, sign=1, **options):
 
 
 @pytest.mark.parametrize("backend", ["lmdb", "rocksdb", "redis", "cluster"])
+@pytest.mark.heavy
 def test_ranks_in_their_own_processes_make_one_version(request, backend):
     url = request.getfixturevalue(f"{backend}_url")
     with ProcessPoolExecutor(3, get_context("spawn")) as pool:

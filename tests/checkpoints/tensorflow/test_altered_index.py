@@ -37,6 +37,7 @@ def altered(records, rng):
     )
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("case", BUNDLES, ids=lambda case: case.name)
 def test_outcome_is_a_refusal_or_entries_true_to_their_description(case, tmp_path):
     copy = shutil.copytree(case, tmp_path / "case")

@@ -389,6 +389,7 @@ def test_parquet_parts_need_a_column_of_rows(keyed, here):
         keyed("job:sku")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["ids.txt", "ids.json", "rows.json", "ids.csv", "ids.parquet", "ids.npy", "line.txt"])
 def test_many_ids_come_in_blocks_and_the_last_decides_the_type(here, name):
     ids = [*map(str, range(10**6, 10**6 + 140_000)), "last"]
