@@ -20,7 +20,7 @@ from kvexport.backends.mapped import MappedFile
 from kvexport.backends.records import SCAN_BYTES, as_bytes, rows_within, total_bytes
 
 BUCKET_BYTES = 2
-_SYNC_AHEAD_BYTES = 16 << 20
+_SYNC_AHEAD_BYTES = 4 << 20
 _SEAL = "seal.json"
 _AFTER_EVERY_KEY = b"\xff" * 17
 

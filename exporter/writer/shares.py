@@ -10,7 +10,7 @@ from kvexport.format.codes import EVERYTHING, PARTITIONS
 from kvexport.writer.plan import Plan
 
 SHARE_BYTES = 16 << 20
-_USUAL_SHARES = 8  # Each becomes a segment, and each segment costs a lookup a little.
+_USUAL_SHARES = 4  # Each becomes a segment, and each segment costs a lookup a little.
 _LARGE_SHARE_BYTES = 1 << 30
 _MOST_ENTRIES = 512
 

@@ -18,7 +18,7 @@ QUICK_TESTS = [
     "tests/cli",
     # It reads standard output alone, which the test runner of click 8.1 mixes with warnings.
     "--deselect=tests/cli/test_commands.py::test_a_week_at_the_command_line",
-    "tests/lifecycle/test_kills.py",
+    "tests/lifecycle/test_resume.py",
     "tests/lifecycle/test_restore.py",
     "tests/releases/test_surface.py",
     "tests/server/test_client.py",

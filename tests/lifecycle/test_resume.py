@@ -60,7 +60,7 @@ def test_resume_skips_what_was_finished(store_url, source, scratch_lost):
         report = store.export(source, "m", resume=True)
         assert (report.version, report.rows, report.rows_written) == (1, 8000, pytest.approx(4000, abs=1))
         assert store.verify("m", against=source).ok
-    assert objects(store_url) == {"manifest": 1, "segment": 8}
+    assert objects(store_url) == {"manifest": 1, "segment": 4}
     assert not list((source.parent / "scratch").iterdir())
 
 
