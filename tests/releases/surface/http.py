@@ -26,6 +26,7 @@ GETS = (
 LOOKUPS = {
     "keys": {"version": "live", "missing": "zeros", "dtype": "float32", "tables": {"user": {"keys": [7, 1]}}},
     "bags": {"tables": {"user": BAGS}},
+    "a search": {"tables": {"user": {"keys": [7]}, "best": sample.SEARCH}},
     "an unknown field": {"tables": {"user": {"keys": [7]}}, "unknown": 1},
     "too many keys": {"tables": {"user": {"keys": [7] * 11}}},
     "too deep a list": {"tables": {"user": {"keys": json.loads("[" * 20 + "]" * 20)}}},

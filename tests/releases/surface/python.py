@@ -13,9 +13,10 @@ from tests.releases.surface.facts import REQUIRES, shape_of
 CLIENT_METHODS = "__init__ lookup lookup_many tensor tensors models describe contents"
 METHODS = {
     "Store": "__enter__ close cache_stats models history snapshot export watcher writer commit discard promote "
-    "rollback unlabel prune delete verify diff copy restore stream resume erase erased is_erased lift lift_all",
-    "Stream": "__enter__ add add_rows add_keys delete_rows together flush close",
-    "Snapshot": "lookup lookup_many tensor scan tensor_blocks table_info tensor_info preload",
+    "rollback unlabel prune delete verify diff copy restore stream resume erase erased is_erased lift lift_all "
+    "search_bytes",
+    "Stream": "__enter__ add add_rows add_keys delete_rows together restart erased flush close",
+    "Snapshot": "lookup lookup_many tensor scan tensor_blocks table_info tensor_info preload preload_searches",
     "DBWriter": "__enter__ add add_slice add_rows add_keys delete_rows finish abort",
     "Client": f"__enter__ close {CLIENT_METHODS}",
     "AsyncClient": f"__aenter__ aclose {CLIENT_METHODS}",
@@ -69,6 +70,7 @@ def _results(store, other, source):
     snapshot = store.snapshot("m")
     yield "Store.snapshot()", snapshot
     yield "Snapshot.lookup()", snapshot.lookup("user", [7, 1])
+    yield "Snapshot.lookup_many() with top", snapshot.lookup_many({"user": [7], "best": sample.SEARCH})
     yield "Snapshot.tensor()", snapshot.tensor("kernel")
     yield "Snapshot.scan()", list(snapshot.scan("user"))
     yield "Snapshot.tensor_blocks()", list(snapshot.tensor_blocks("kernel"))

@@ -3,6 +3,7 @@
 import numpy as np
 
 ROWS = np.arange(12, dtype=np.float32).reshape(3, 4)
+SEARCH = {"table": "user", "top": 1, "dot": "user", "exclude": [7]}
 
 
 def checkpoint(directory):
